@@ -1,0 +1,1 @@
+"""Running beyond this machine."""

@@ -1,0 +1,49 @@
+"""Reading files as people save them, and writing files that are never seen half done."""
+
+import codecs
+import os
+import uuid
+from pathlib import Path
+
+from pytest_ortrocm.errors import InputError
+
+MAX_TEXT_BYTES = 64 * 2**20
+
+
+def read_text(path: Path, fallback: str | None = None) -> str:
+    """The text of a UTF-8 or UTF-16 file, without its BOM and with ``\\n`` line ends.
+
+    ``fallback`` is the encoding to assume for any other bytes; without one they are an error.
+    """
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_TEXT_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    if len(data) > MAX_TEXT_BYTES:
+        raise InputError(f"{path}: larger than the limit of {MAX_TEXT_BYTES // 2**20} MiB")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        if wide or fallback is None:
+            line = data.count(b"\n", 0, error.start) + 1
+            raise InputError(f"{path}: line {line}: not UTF-8 text; save the file as UTF-8") from None
+        text = data.decode(fallback, "replace")
+    if "\0" in text:
+        raise InputError(f"{path}: holds NUL bytes, so it is not UTF-8 text; save the file as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace ``path`` in one step, making its folder if need be."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+            os.replace(draft, path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written: {error.strerror}") from None

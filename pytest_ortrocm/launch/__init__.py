@@ -1,0 +1,1 @@
+"""Starting ranks under a launcher, and ending every process that they leave."""

@@ -1,0 +1,1 @@
+"""Taking a suite from its request for GPUs to its result."""

@@ -1,0 +1,1 @@
+"""Which launch starts next, and on which GPUs. Nothing here starts a process."""

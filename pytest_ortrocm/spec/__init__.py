@@ -1,0 +1,1 @@
+"""What the user asked for: suites, manifests and exclusions, as plain data."""

@@ -1,0 +1,23 @@
+"""One GPU."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int  # among the devices that this process can open, before any mask
+    key: str  # names its lock, and is the same in every container of the machine
+    arch: str
+    model: str
+    uuid: str = "GPU-XX"  # what ROCm calls a device that has none
+    vram: int | None = None
+    group: str = ""  # equal within an XGMI group
+
+    @property
+    def nominal_gib(self) -> int | None:
+        """The memory as it is advertised: a 32 GiB card reports a little less."""
+        return round(self.vram / 2**30) if self.vram else None
+
+    @property
+    def sku(self) -> str:
+        return f"{self.model}_{self.nominal_gib}G" if self.vram else self.model

@@ -1,0 +1,73 @@
+"""Exclusion files: the cases and suites that are known not to work."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase, translate
+from pathlib import Path
+
+from pytest_ortrocm.errors import InputError
+from pytest_ortrocm.files import read_text
+
+DEFAULT_FILE = "excluded-tests.txt"
+
+
+@dataclass(frozen=True)
+class Exclusion:
+    pattern: str
+    reason: str
+    arch: str
+    file: Path
+    line: int
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    @property
+    def message(self) -> str:
+        return f"excluded by {self.file.name}:{self.line}" + (f": {self.reason}" if self.reason else "")
+
+    def applies_on(self, archs: Collection[str]) -> bool:
+        return self.arch == "*" or any(fnmatchcase(arch, self.arch) for arch in archs)
+
+
+class Exclusions:
+    def __init__(self, entries: Sequence[Exclusion] = ()) -> None:
+        self.entries = entries
+        self.used: set[str] = set()  # the places of the entries that have matched, on any architecture
+        self._exact: dict[str, list[Exclusion]] = {}
+        self._wild: list[tuple[re.Pattern[str], Exclusion]] = []
+        for entry in entries:
+            self._exact.setdefault(entry.pattern, []).append(entry)
+            if "*" in entry.pattern or "?" in entry.pattern:
+                self._wild.append((re.compile(translate(entry.pattern.replace("[", "[[]"))), entry))
+
+    def of_suite(self, suite: str, archs: Collection[str]) -> str | None:
+        """Why the whole suite is excluded, if it is."""
+        return self._choose([*self._exact.get(suite, ()), *self._exact.get(f"{suite}::*", ())], archs)
+
+    def of_case(self, names: Collection[str], archs: Collection[str]) -> str | None:
+        """Why the case that goes by these names is excluded, if it is."""
+        matches = [entry for name in names for entry in self._exact.get(name, ())]
+        matches += [entry for regex, entry in self._wild if any(map(regex.match, names))]
+        return self._choose(matches, archs)
+
+    def _choose(self, matches: list[Exclusion], archs: Collection[str]) -> str | None:
+        self.used.update(entry.place for entry in matches)
+        return next((entry.message for entry in matches if entry.applies_on(archs)), None)
+
+
+def read_exclusions(paths: Sequence[Path]) -> Exclusions:
+    entries = []
+    for path in paths:
+        arch = "*"
+        for number, line in enumerate(read_text(path, fallback="cp1252").split("\n"), 1):
+            pattern, *comment = (part.strip() for part in re.split(r"(?:^|\s)#", line.lstrip("\ufeff"), maxsplit=1))
+            if pattern.startswith("["):
+                if not (section := re.fullmatch(r"\[\s*([\w*?]+)\s*\]", pattern)):
+                    raise InputError(f"{path}: line {number}: expected one architecture, like [gfx90a]: {pattern:.80}")
+                arch = section[1].lower()
+            elif pattern:
+                entries.append(Exclusion(pattern, "".join(comment), arch, path, number))
+    return Exclusions(entries)

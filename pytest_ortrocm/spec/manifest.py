@@ -1,0 +1,233 @@
+"""Reading a manifest, and filling in a suite's vars."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+from typing import Any
+
+from pytest_ortrocm.errors import InputError, suggest
+from pytest_ortrocm.files import read_text
+from pytest_ortrocm.spec import fields
+from pytest_ortrocm.spec.archive import Archive, read_archive
+from pytest_ortrocm.spec.gate import read_gate
+from pytest_ortrocm.spec.suite import KINDS, SUITE_KEYS, Suite, identifier, make_suite
+from pytest_ortrocm.spec.variables import BUILT_IN, NAME, EmptyVar, Variables, names_in
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+
+@dataclass
+class Manifest:
+    path: Path
+    suites: dict[str, Suite] = field(default_factory=dict)
+    vars: dict[str, str] = field(default_factory=dict)
+    model_vars: dict[str, dict[str, str]] = field(default_factory=dict)  # by GPU model, which may hold wildcards
+    data: dict[str, Archive] = field(default_factory=dict)
+
+    def variables(self, given: Mapping[str, str], built_in: Mapping[str, str], shell: Path) -> Variables:
+        defaults = dict(self.vars)
+        for model, overrides in self.model_vars.items():
+            if fnmatchcase(built_in.get("sku", ""), model):
+                defaults.update(overrides)
+        return Variables(defaults, given, built_in, self.path.parent, shell)
+
+    def names_behind(self, *templates: str) -> set[str]:
+        """Every var that the strings use, directly or through other vars; ``sku`` if one depends on the model."""
+        found: set[str] = set()
+        pending = list(templates)
+        while pending:
+            for name in set(names_in(pending.pop())) - found:
+                per_model = [values[name] for values in self.model_vars.values() if name in values]
+                found.update([name, "sku"] if per_model else [name])
+                pending += [self.vars.get(name, ""), *per_model]
+        return found
+
+    def check_names(self, template: str) -> None:
+        for name in names_in(template):
+            known = [*self.vars, *BUILT_IN, *(f"data.{key}" for key in self.data)]
+            if name not in known:
+                raise InputError(f"unknown var {{{name}}}{suggest(name, known)}")
+
+
+def templates(suite: Suite) -> Iterator[tuple[str, str]]:
+    """Each string of the suite in which vars expand, with its key."""
+    yield from ((suite.kind, word) for word in suite.target)
+    yield from (("args", word) for word in suite.words)
+    yield from (("env", value) for _, value in suite.env)
+    yield from (("needs", f"{{{name}}}") for name in suite.needs)
+    yield "cwd", suite.cwd
+    yield "filter", suite.filter or ""
+    for gate in suite.gates:
+        yield from ((f"gates.{gate.name}", text or "") for text in (gate.actual, gate.baseline, gate.expected))
+
+
+def paths(suite: Suite) -> Iterator[tuple[str, str]]:
+    """Each path that must exist before the suite can start, with its key."""
+    if suite.kind != "command":
+        yield suite.kind, suite.target[0]
+    yield "cwd", suite.cwd
+
+
+def check_path(key: str, path: Path) -> None:
+    if not os.path.exists(path):
+        siblings = os.listdir(path.parent) if os.access(path.parent, os.R_OK) and path.parent.is_dir() else []
+        near = suggest(path.name, siblings)
+        raise InputError(f"key {key!r}: {path} does not exist{near if near.endswith('?') else ''}")
+    if key != "pytest" and path.is_dir() != (key == "cwd"):
+        raise InputError(f"key {key!r}: {path} is not a {'folder' if key == 'cwd' else 'file'}")
+
+
+def fill_in(suite: Suite, variables: Variables) -> Suite:
+    """The suite with its vars expanded and its paths absolute. Raises ``EmptyVar`` if it cannot do without one."""
+    cwd = Path(variables.path(suite.cwd))
+
+    def text(template: str) -> str:
+        return variables.text(template, cwd)
+
+    def optional(expand: Callable[[str], str], template: str | None) -> Any:
+        return expand(template) if template else template
+
+    for name in suite.needs:
+        text(f"{{{name}}}")
+    if suite.kind == "command":
+        program, *words = suite.target
+        target = (variables.path(program) if "/" in text(program) else text(program), *map(text, words))
+    else:
+        target = (variables.path(suite.target[0]),)
+    args: list[str] = []
+    for arg in suite.args:
+        if isinstance(arg, str):
+            args.append(text(arg))
+        else:
+            with suppress(EmptyVar):
+                args += [text(word) for word in arg]
+    env = []
+    for name, value in suite.env:
+        with suppress(EmptyVar):
+            env.append((name, text(value)))
+    gates = tuple(
+        replace(
+            gate,
+            actual=optional(variables.path, gate.actual),
+            baseline=optional(variables.path, gate.baseline),
+            expected=optional(text, gate.expected),
+        )
+        for gate in suite.gates
+    )
+    selection = optional(text, suite.filter)
+    return replace(suite, target=target, args=tuple(args), env=tuple(env), cwd=str(cwd), filter=selection, gates=gates)
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid TOML: {error}") from None
+
+
+def read_manifest(path: Path, document: object = None, taken: Collection[str] = ()) -> Manifest:
+    """``document`` is the parsed file, if it is at hand. ``taken`` holds the markers that cannot name a suite."""
+    document = read_document(path) if document is None else document
+    manifest = Manifest(path)
+    with fields.at(path):
+        tables = fields.read_table(document, dict.fromkeys(("suites", "defaults", "vars", "data"), fields.table))
+        for name, table in tables.get("data", {}).items():
+            with fields.at(f"data {name!r}"):
+                manifest.data[name] = read_archive(name, table)
+        with fields.at("[vars]"):
+            _read_vars(manifest, tables.get("vars", {}))
+        for name, archive in manifest.data.items():
+            with fields.at(f"data {name!r}: key 'url'"):
+                manifest.check_names(archive.url)
+                if late := manifest.names_behind(archive.url) - set(manifest.vars):
+                    raise InputError(f"{{{late.pop()}}} differs between suites, so an address cannot use it")
+        with fields.at("[defaults]"):
+            defaults = fields.read_table(tables.get("defaults", {}), SUITE_KEYS)
+        for name, table in tables.get("suites", {}).items():
+            with fields.at(f"suite {name!r}"):
+                if identifier(name) in taken:
+                    raise InputError("a suite's name is a marker, and pytest or a plugin owns this one; rename it")
+                manifest.suites[name] = _read_suite(manifest, name, defaults, fields.read_table(table, SUITE_KEYS))
+        if not manifest.suites and not manifest.data:
+            raise InputError("has no [suites.NAME] table")
+    return manifest
+
+
+def _read_vars(manifest: Manifest, table: dict[str, Any]) -> None:
+    models = {name: value for name, value in table.items() if isinstance(value, dict)}
+    declared = {name: fields.scalar for name in table if name not in models}
+    for name in declared:
+        if name in BUILT_IN or "." in name or not re.fullmatch(NAME, name):
+            raise InputError(f"{name!r} {'is built in' if name in BUILT_IN else 'cannot be the name of a var'}")
+    manifest.vars = fields.read_table({name: table[name] for name in declared}, declared)
+    for model, overrides in models.items():
+        with fields.at(model):
+            manifest.model_vars[model] = fields.read_table(overrides, declared)
+    order: TopologicalSorter[str] = TopologicalSorter()
+    for values in (manifest.vars, *manifest.model_vars.values()):
+        for name, value in values.items():
+            with fields.at(f"key {name!r}"):
+                manifest.check_names(value)
+            order.add(name, *names_in(value))
+    try:
+        order.prepare()
+    except CycleError as error:
+        raise InputError(f"vars refer to each other: {' -> '.join(error.args[1])}") from None
+
+
+def _read_suite(manifest: Manifest, name: str, defaults: dict[str, Any], own: dict[str, Any]) -> Suite:
+    keys = {**defaults, **own, "env": {**defaults.get("env", {}), **own.get("env", {})}}
+    kinds = [kind for kind in KINDS if kind in own] or [kind for kind in KINDS if kind in defaults]
+    if len(kinds) != 1:
+        raise InputError(f"needs exactly one of the keys {', '.join(KINDS)}; it has {' and '.join(kinds) or 'none'}")
+    kind = kinds[0]
+    for key in ("filter", "shards"):
+        if key in own and kind != "gtest":
+            raise InputError(f"key {key!r} is for gtest suites only")
+    if "min_gpus" in own and keys.get("gpus") != "all":
+        raise InputError("key 'min_gpus' goes with gpus = \"all\"")
+    gates = []
+    for gate, table in keys.get("gates", {}).items():
+        with fields.at(f"gate {gate!r}"):
+            gates.append(read_gate(gate, table))
+    target = keys[kind] if kind == "command" else (keys[kind],)
+    settings = {key: value for key, value in keys.items() if key not in KINDS}
+    suite = make_suite(name, kind, target, {**settings, "gates": tuple(gates)})
+    for key, template in templates(suite):
+        if "{" in template:
+            with fields.at(f"key {key!r}"):
+                manifest.check_names(template)
+    literal = Variables({}, {}, {}, manifest.path.parent, manifest.path.parent)
+    program = [("command", target[0])] if kind == "command" and "/" in target[0] else []
+    for key, template in (*paths(suite), *program):
+        if template != "." and not names_in(template):
+            check_path(key, Path(literal.path(template)))
+    return suite
+
+
+def own_files(path: Path, document: dict[str, Any], given: Mapping[str, str], shell: Path) -> set[Path]:
+    """The files and folders that the manifest's suites run, as far as can be told even of a wrong manifest."""
+    found = set()
+
+    def table(value: object) -> dict[str, Any]:
+        return value if isinstance(value, dict) else {}
+
+    defaults = {name: str(value) for name, value in table(document.get("vars")).items()}
+    variables = Variables(defaults, given, {}, path.parent, shell)
+    for keys in map(table, (document.get("defaults"), *table(document.get("suites")).values())):
+        words = [word for key in ("command", "args") if isinstance(keys.get(key), list) for word in keys[key]]
+        scripts = [os.path.join(str(keys.get("cwd", "")), word) for word in map(str, words) if word.endswith(".py")]
+        for template in (keys.get("pytest"), keys.get("script"), *scripts):
+            if isinstance(template, str):
+                with suppress(EmptyVar, KeyError, RecursionError):
+                    found.add(Path(variables.path(template.strip())))
+    return found

@@ -1,0 +1,177 @@
+"""A suite, and the keys that describe one in a manifest or a marker."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pytest_ortrocm.errors import InputError
+from pytest_ortrocm.spec import fields
+from pytest_ortrocm.spec.gate import Gate
+
+KINDS = ("pytest", "script", "command", "gtest")
+LAUNCHERS = ("direct", "mpirun", "deepspeed", "torchrun")
+AUTOMATIC_MARKERS = ("cpu", "gpu", "multi_gpu", *LAUNCHERS)
+DEFAULT_TIMEOUT = 1800.0
+MAX_COUNT = 4096
+MAX_SECONDS = 30 * 86400
+
+MASKS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+# Each launch sets these. A suite that set them could leave its lease, or join another suite's ranks.
+LAUNCH_VARIABLES = (
+    *MASKS,
+    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
+    *("ORTROCM_BACKEND", "ORTROCM_DEVICES", "ORTROCM_OUTPUT_DIR"),
+)
+
+
+@dataclass(frozen=True)
+class Suite:
+    """What to run and what it needs. The fields are the manifest's keys; see docs/manifest.md."""
+
+    name: str
+    kind: str
+    target: tuple[str, ...]  # one path, or a command's words
+    launcher: str = "direct"
+    gpus: int | Literal["all"] = 0
+    min_gpus: int = 1
+    ranks: int | None = None
+    nodes: int = 1
+    args: tuple[str | tuple[str, ...], ...] = ()
+    env: tuple[tuple[str, str], ...] = ()
+    cwd: str = "."
+    timeout: float | None = None
+    case_timeout: float | None = None
+    markers: tuple[str, ...] = ()
+    requires: tuple[str, ...] = ()
+    needs: tuple[str, ...] = ()
+    arch: tuple[str, ...] = ()
+    min_vram: int = 0
+    locks: tuple[str, ...] = ()
+    preload: tuple[str, ...] = ()
+    exclusive: bool = False
+    filter: str | None = None
+    shards: int | Literal["auto"] = 1
+    gates: tuple[Gate, ...] = ()
+
+    @property
+    def least_gpus(self) -> int:
+        return self.min_gpus if self.gpus == "all" else self.gpus
+
+    @property
+    def has_cases(self) -> bool:
+        return self.kind in ("pytest", "gtest")
+
+    @property
+    def words(self) -> list[str]:
+        """``args``, with its nested lists opened."""
+        return [word for arg in self.args for word in ((arg,) if isinstance(arg, str) else arg)]
+
+    @property
+    def automatic_markers(self) -> list[str]:
+        if self.gpus == 0:
+            return [self.launcher, "cpu"]
+        return [self.launcher, "gpu"] if self.gpus == 1 else [self.launcher, "gpu", "multi_gpu"]
+
+    def ranks_on(self, gpus: int) -> int:
+        return self.ranks or (1 if self.launcher == "direct" else max(gpus, self.nodes))
+
+
+def seconds(value: object) -> float:
+    if not 0 < fields.number(value) <= MAX_SECONDS:
+        raise fields.expected(f"seconds, above 0 and at most {MAX_SECONDS}", value)
+    return fields.number(value)
+
+
+def identifier(value: object) -> str:
+    name = fields.text(value)
+    if not name.isidentifier() or name.startswith("_"):
+        raise fields.expected("a name of letters, digits and underscores that starts with a letter", value)
+    return name
+
+
+def module_name(value: object) -> str:
+    if not all(part.isidentifier() for part in fields.word(value).split(".")):
+        raise fields.expected("a module's name, as in an import statement", value)
+    return fields.word(value)
+
+
+def _size(value: object) -> int:
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([MGT])(I?B?)", value.strip().upper()) if isinstance(value, str) else 0
+    if not found:
+        raise fields.expected('a size with its unit, such as "32GiB"', value)
+    return int(float(found[1]) * (1000 if found[3] == "B" else 1024) ** (2 + "MGT".index(found[2])))
+
+
+def _environment(value: object) -> dict[str, str]:
+    env = {}
+    for name, setting in fields.table(value).items():
+        if not fields.text(name) or "=" in name:
+            raise fields.expected("a variable's name", name)
+        if name in LAUNCH_VARIABLES:
+            raise InputError(f"{name} is set for each launch, from its lease, and a suite cannot set it")
+        with fields.at(name):
+            env[name] = fields.scalar(setting)
+    return env
+
+
+def _architectures(value: object) -> tuple[str, ...]:
+    return fields.list_of(fields.word)([value] if isinstance(value, str) else value)
+
+
+def _argument(value: object) -> str | tuple[str, ...]:
+    return fields.list_of(fields.scalar)(value) if isinstance(value, list) else fields.scalar(value)
+
+
+def _command(value: object) -> tuple[str, ...]:
+    if not isinstance(value, list) or not value or value[0] == "":
+        raise fields.expected('a list of words, such as ["make", "check"] (there is no shell)', value)
+    return fields.list_of(fields.scalar)(value)
+
+
+REQUIREMENT_KEYS: dict[str, fields.Check] = {
+    "gpus": fields.whole(0, MAX_COUNT, "all"),
+    "min_gpus": fields.whole(1, MAX_COUNT),
+    "ranks": fields.whole(1, MAX_COUNT),
+    "nodes": fields.whole(1, MAX_COUNT),
+    "launcher": fields.one_of(*LAUNCHERS),
+    "timeout": seconds,
+    "env": _environment,
+    "arch": _architectures,
+    "min_vram": _size,
+    "locks": fields.list_of(fields.word),
+    "requires": fields.list_of(module_name),
+    "preload": fields.list_of(module_name),
+    "exclusive": fields.flag,
+}
+SUITE_KEYS: dict[str, fields.Check] = {
+    **REQUIREMENT_KEYS,
+    **dict.fromkeys(KINDS, fields.word),
+    "command": _command,
+    "args": fields.list_of(_argument),
+    "cwd": fields.word,
+    "case_timeout": seconds,
+    "markers": fields.list_of(identifier),
+    "needs": fields.list_of(fields.word),
+    "filter": fields.text,
+    "shards": fields.whole(1, MAX_COUNT, "auto"),
+    "gates": fields.table,
+}
+
+
+def make_suite(name: str, kind: str, target: tuple[str, ...], keys: Mapping[str, Any]) -> Suite:
+    """The suite that checked ``keys`` describe, if they agree with each other."""
+    suite = Suite(name, kind, target, **{**keys, "env": tuple(sorted(keys.get("env", {}).items()))})
+    several = next((key for key in ("gpus", "ranks", "nodes") if keys.get(key, 1) not in (0, 1)), None)
+    if several and "launcher" not in keys:
+        raise InputError(
+            f"key 'launcher' is needed with {several} = {keys[several]!r}: choose mpirun, torchrun or deepspeed, "
+            "or direct for one process that sees all the GPUs"
+        )
+    for key in ("ranks", "nodes"):
+        if suite.launcher == "direct" and keys.get(key, 1) > 1:
+            raise InputError(f"key {key!r}: the launcher direct starts one process, not {keys[key]}")
+    for key in ("gpus", "ranks"):
+        if isinstance(total := keys.get(key), int) and total % suite.nodes:
+            raise InputError(f"key {key!r}: {total} cannot be spread evenly over {suite.nodes} nodes")
+    return suite

@@ -1,0 +1,73 @@
+"""``{name}`` in a manifest's strings."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_ortrocm.errors import InputError
+
+BUILT_IN = ("output_dir", "gpus", "ranks", "sku")
+NAME = r"[^\W\d][\w.-]*"
+_TOKEN = re.compile(rf"\{{\{{|\}}\}}|\{{({NAME})\}}|\{{")
+
+
+class EmptyVar(Exception):
+    """A string needs a var that has no value. The argument is the var to set."""
+
+
+def names_in(template: str) -> list[str]:
+    names = []
+    for token in _TOKEN.finditer(template):
+        if token[0] == "{":
+            raise InputError(f"the brace at character {token.start() + 1} starts no var; write {{{{ for a brace")
+        if token[1]:
+            names.append(token[1])
+    return names
+
+
+@dataclass(frozen=True)
+class Variables:
+    """The vars as one suite sees them."""
+
+    defaults: Mapping[str, str]  # from the manifest; these may use other vars
+    given: Mapping[str, str]  # from the command line, taken literally
+    built_in: Mapping[str, str]
+    home: Path  # the manifest's folder
+    shell: Path  # the folder in which the user typed the command
+
+    def path(self, template: str) -> str:
+        """Expand a string that is known to be a path."""
+        return os.path.abspath(self.home / os.path.expanduser(self.text(template, None)))
+
+    def text(self, template: str, reader: Path | None) -> str:
+        """Expand a string for a program that runs in the folder ``reader``; None says that the string is a path.
+
+        A var that starts a relative path is made absolute where it would otherwise change its meaning.
+        """
+
+        def expand(token: re.Match[str]) -> str:
+            if not (name := token[1]):
+                return token[0][0]
+            leads = token.start() == 0 or (reader is not None and template[token.start() - 1] == "=")
+            if name in self.built_in:
+                return self.built_in[name]
+            if name in self.given:
+                value, base = self.given[name], self.shell
+                is_path = reader is None or _is_path(value, base)
+            else:
+                value, base = self.text(self.defaults[name], reader if leads else self.shell), self.home
+                is_path = value.startswith(("./", "../"))
+            if not value:
+                raise EmptyVar(name)
+            if leads and value.startswith("~/"):
+                return os.path.expanduser(value)
+            return os.path.join(base, value) if leads and is_path and base != reader else value
+
+        return _TOKEN.sub(expand, template)
+
+
+def _is_path(value: str, base: Path) -> bool:
+    """Whether ``value`` names something in ``base``, or something yet to be made in a folder there."""
+    return os.path.lexists(base / value) or ("/" in value and os.path.isdir(base / value.split("/")[0]))

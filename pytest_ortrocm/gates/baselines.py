@@ -1,0 +1,67 @@
+"""Making a baseline out of a run's numbers."""
+
+import fcntl
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from pytest_ortrocm.errors import InputError
+from pytest_ortrocm.files import write_text
+from pytest_ortrocm.gates import formats
+from pytest_ortrocm.gates.comparison import compare
+from pytest_ortrocm.gates.rules import choose_rules
+from pytest_ortrocm.gates.series import Readings, Series, fold
+from pytest_ortrocm.spec.gate import Gate
+
+Run = tuple[Gate, Readings]
+
+
+def _one_value(values: list[float], direction: str) -> float:
+    """Of a step's values, the baseline that all of them are likeliest to pass against."""
+    low, high = min(values), max(values)
+    return {"at_most": high, "at_least": low, "within": low + (high - low) / 2}[direction]
+
+
+def _kept(path: Path, runs: Sequence[Run]) -> dict[str, Series]:
+    """What the file holds for other gates. A gate that names no column checks them all, so then nothing is kept."""
+    if all(gate.metric or gate.columns for gate, _ in runs):
+        with suppress(InputError):
+            return {key: old for key, old in formats.read(path).series.items() if old.points and not old.fault}
+    return {}
+
+
+def draft(path: Path, runs: Sequence[Run]) -> str:
+    """The new text of a baseline that these gates share. Each of them is known to pass against it."""
+    merged = Readings(str(path), _kept(path, runs))
+    for gate, actual in runs:
+        for name, rule in choose_rules(gate, actual).items():
+            series = actual.open(name)
+            points = {step: [_one_value(values, rule.direction)] for step, values in series.points.items()}
+            merged.series[fold(name)] = Series(series.name, points)
+    text = formats.dump(merged, path)
+    baseline = formats.parse(text, str(path))
+    for gate, actual in runs:
+        if (verdict := compare(gate, actual, baseline)).outcome != "passed":
+            raise InputError(
+                f"{path} was not written: gate {gate.name!r} would fail against its own run ({verdict.message}). "
+                "Record one value for each step, and give gates that disagree a file each"
+            )
+    return text
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Keep out suites that update the same file. Some network file systems cannot lock a folder; go on without."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+def write(path: Path, runs: Sequence[Run]) -> None:
+    with _locked(path.parent):
+        write_text(path, draft(path, runs))

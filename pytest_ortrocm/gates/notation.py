@@ -1,0 +1,56 @@
+"""Numbers as programs and spreadsheets write them, with a decimal point or a decimal comma."""
+
+import re
+from collections.abc import Iterable
+
+from pytest_ortrocm.errors import InputError
+
+OTHER_MARK = {".": ",", ",": "."}
+EXPONENT = r"(?:e[-+]?\d+)?"
+PLAIN = {mark: re.compile(rf"[-+]?(?:\d+(?:[{mark}]\d*)?|[{mark}]\d+){EXPONENT}") for mark in ".,"}
+GROUPED = {
+    mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:[{other}'\u2019\s]\d{{3}})+(?:[{mark}]\d*)?")
+    for mark, other in OTHER_MARK.items()
+}
+NOT_FINITE = re.compile(r"[-+]?(?:nan|inf|infinity)")
+
+
+def _read(cell: str, mark: str) -> float | None:
+    """The number that the cell is if ``mark`` is the decimal mark."""
+    cell = cell.strip().lower().replace("\N{MINUS SIGN}", "-")
+    if PLAIN[mark].fullmatch(cell) or NOT_FINITE.fullmatch(cell):
+        return float(cell.replace(mark, "."))
+    if GROUPED[mark].fullmatch(cell):
+        return float(re.sub(rf"[^-\d{mark}]", "", cell).replace(mark, "."))
+    return None
+
+
+def is_number(cell: str) -> bool:
+    return any(_read(cell, mark) is not None for mark in ".,")
+
+
+def decimal_mark(cells: Iterable[str], usual: str) -> str:
+    """The mark of the first cell that can be read in one way only, or else the usual one."""
+    for cell in cells:
+        if len(marks := [mark for mark in ".," if _read(cell, mark) is not None]) == 1:
+            return marks[0]
+    return usual
+
+
+def read_value(cell: str, mark: str = ".") -> float:
+    other = OTHER_MARK[mark]
+    value, other_value = _read(cell, mark), _read(cell, other)
+    if value is None and other_value is None:
+        raise InputError(f"{cell!r:.40} is not a number")
+    if value is None:
+        raise InputError(f"{cell!r:.40} has the decimal mark {other!r} where {mark!r} is in use; keep to one")
+    if other in cell and other_value is not None:
+        # Reading 1.234 as 1234 in a baseline would let any loss pass.
+        raise InputError(f"{cell!r} is ambiguous: write {value:.0f} or {cell.replace(other, mark)}")
+    return value
+
+
+def read_step(cell: str, mark: str = ".") -> int:
+    if (value := _read(cell, mark)) is None or not value.is_integer():
+        raise InputError(f"the step {cell!r:.40} is not a whole number")
+    return int(value)

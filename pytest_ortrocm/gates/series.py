@@ -1,0 +1,64 @@
+"""The numbers of a run or of a baseline, whatever format they came in."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+Step = int | None  # None for a scalar
+STEP_NAMES = ("step", "steps", "global_step")
+
+
+def fold(name: str) -> str:
+    """The form in which names are matched: ``Total Loss`` is ``total_loss``."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def some(items: Iterable[object], most: int = 10) -> str:
+    words = [str(item) for item in items]
+    return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")
+
+
+@dataclass
+class Series:
+    """A curve or a scalar. A step has several values if several ranks recorded it, or one did so again."""
+
+    name: str
+    points: dict[Step, list[float]] = field(default_factory=dict)
+    fault: str = ""  # where and why it could not be read, which matters only to a gate that checks it
+
+    @property
+    def is_scalar(self) -> bool:
+        return None in self.points
+
+    @property
+    def steps(self) -> list[Step]:
+        return sorted(self.points, key=lambda step: step or 0)
+
+    def add(self, step: Step, value: float, place: str) -> None:
+        if self.points and self.is_scalar != (step is None):
+            self.spoil(f"{place}: {self.name} has values both with and without a step")
+        else:
+            self.points.setdefault(step, []).append(value)
+
+    def spoil(self, fault: str) -> None:
+        self.fault = self.fault or fault
+
+
+@dataclass
+class Readings:
+    """Everything in one file."""
+
+    source: str
+    series: dict[str, Series] = field(default_factory=dict)  # by folded name
+    is_json: bool = False
+
+    def get(self, name: str) -> Series | None:
+        return self.series.get(fold(name))
+
+    def open(self, name: str) -> Series:
+        """The series of that name, which is added if it is new."""
+        return self.series.setdefault(fold(name), Series(name.strip()))
+
+    @property
+    def names(self) -> list[str]:
+        return [series.name for series in self.series.values()]

@@ -125,6 +125,8 @@ def compare(gate: Gate, actual: Readings, baseline: Readings) -> Case:
         lines.append(f"  and {len(listed) - MAX_LISTED} more")
     for rule in dict.fromkeys(rules.values()):
         lines.append(f"rule for {some(name for name in rules if rules[name] == rule)}: {rule}")
+    if not (gate.metric or gate.columns) and (others := [name for name in baseline.names if name not in rules]):
+        lines.append(f"not checked: {some(others)}")
     lines += [f"actual: {actual.source}", f"baseline: {baseline.source}"]
     return Case(
         gate.name, "failed" if listed or tally.problems else "passed", lines[0], "\n".join(lines), curves=tally.curves

@@ -87,6 +87,7 @@ def parse(text: str, source: str) -> Readings:
                     series.add(step, notation.read_value(cells[index], mark), f"line {line}")
             except InputError as error:
                 series.spoil(f"line {line}: column {series.name!r}: {error}")
+                series.has_words |= notation.is_words(cells[index])
     return readings
 
 

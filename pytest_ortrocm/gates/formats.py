@@ -24,8 +24,8 @@ def parse(text: str, source: str) -> Readings:
             readings.open("value").add(None, notation.read_value(content), "line 1")
             return readings
         is_json = content.startswith(("{", "[")) or (bool(content) and source.lower().endswith(".json"))
-        return (json_format if is_json else csv_format).parse(text, source)
+        return json_format.parse(text, source) if is_json else csv_format.parse(text, source)
 
 
 def dump(readings: Readings, path: Path) -> str:
-    return (json_format if path.suffix.lower() == ".json" else csv_format).dump(readings)
+    return json_format.dump(readings) if path.suffix.lower() == ".json" else csv_format.dump(readings)

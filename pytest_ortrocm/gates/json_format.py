@@ -38,6 +38,7 @@ def _add(series: Series, step: Step, value: object, place: str) -> None:
         series.add(step, value if isinstance(value, float) else notation.read_value(_spelling(value)), place)
     except InputError as error:
         series.spoil(f"{place}: {error}")
+        series.has_words |= step is None or (value is not None and notation.is_words(_spelling(value)))
 
 
 def _spelling(value: object) -> str:
@@ -65,6 +66,7 @@ def parse(text: str, source: str) -> Readings:
             elif fold(name) == "steps" and isinstance(value, list):
                 if value:
                     raise InputError(f"{name}[0]: expected an object with the key 'step'")
+                readings.open(name)  # an empty curve, so that the scalars beside it do not pass for a whole run
             elif name and not isinstance(value, list):
                 _add(readings.open(name), None, value, f"key {name!r}")
     except json.JSONDecodeError as error:

@@ -29,6 +29,11 @@ def is_number(cell: str) -> bool:
     return any(_read(cell, mark) is not None for mark in ".,")
 
 
+def is_words(cell: str) -> bool:
+    """True of a remark, but not of ``tensor(1.5)`` or a spreadsheet's ``#REF!``."""
+    return not re.search(r"\d|^#", cell)
+
+
 def decimal_mark(cells: Iterable[str], usual: str) -> str:
     """The mark of the first cell that can be read in one way only, or else the usual one."""
     for cell in cells:

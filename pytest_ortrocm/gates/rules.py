@@ -69,11 +69,11 @@ def choose_rules(gate: Gate, baseline: Readings) -> dict[str, Rule]:
     beside: dict[str, Rule] = {}
     if not names:
         known = {
-            found.name: rule for name, rule in SCALARS.items() if (found := baseline.get(name)) and found.is_scalar
+            found.name: rule
+            for name, rule in SCALARS.items()
+            if (found := baseline.get(name)) and (found.is_scalar or not found.points)
         }
-        everything = list(baseline.series.values())
-        if baseline.is_json:
-            everything = [series for series in everything if series.points]  # other keys are labels
+        everything = [series for series in baseline.series.values() if not series.is_label]
         if curves := [series.name for series in everything if not series.is_scalar]:
             # A throughput beside a loss curve must not be held to the curve's direction.
             names, beside = curves, known

@@ -25,6 +25,12 @@ class Series:
     name: str
     points: dict[Step, list[float]] = field(default_factory=dict)
     fault: str = ""  # where and why it could not be read, which matters only to a gate that checks it
+    has_words: bool = False
+
+    @property
+    def is_label(self) -> bool:
+        """Whether this is remarks or names, rather than numbers that went wrong."""
+        return self.has_words and not self.points
 
     @property
     def is_scalar(self) -> bool:

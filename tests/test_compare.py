@@ -1,0 +1,162 @@
+"""``ortrocm compare``: the rules, the formats and the exit codes."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from pytest_ortrocm.cli import main
+from pytest_ortrocm.gates import formats
+
+UPSTREAM = Path(__file__).parents[2] / "shared/data/baselines"
+CURVE = "step,total_loss,nsp_loss\n0,11.25,0.717\n5,9.672,2.15\n1000,8.5,0.7\n"
+LOSSES = [3.0, 2.5, 2.0, 1.8, 1.7, 1.6]
+
+
+def hugging_face(losses=LOSSES, speed=100.0):
+    steps = [{"step": 20 * index, "loss": loss} for index, loss in enumerate(losses, 1)]
+    return json.dumps({"steps": steps, "samples_per_second": speed})
+
+
+@pytest.fixture
+def compare(tmp_path, capsys):
+    def run(actual, baseline, *options):
+        for name, text in (("actual", actual), ("baseline", baseline)):
+            (tmp_path / name).write_text(text)
+        code = main(["compare", str(tmp_path / "actual"), str(tmp_path / "baseline"), *options])
+        return code, "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "code", "says"),
+    [
+        ("9.672", "9.673", 0, "6 of 6 values pass"),
+        ("9.672", "1", 0, "6 of 6 values pass"),
+        ("9.672", "9.6731", 1, "total_loss at step 5 is 9.6731, baseline 9.672"),
+        ("9.672", "nan", 1, "NaN or infinite at step 5"),
+        ("9.672", "-inf", 1, "NaN or infinite at step 5"),
+        ("9.672", "", 1, "total_loss is missing at step 5"),
+        ("1000,8.5,0.7\n", "", 1, "missing at step 1000"),
+        ("0.7\n", "0.7\n1005,1,1\n", 1, "no baseline at step 1005"),
+        ("5,9.672", "5,99,2\n5,9.672", 1, "total_loss at step 5 is 99"),
+        ("nsp_loss", "nsp_los", 1, "no nsp_loss in"),
+        (CURVE.partition("\n")[2], "", 1, "no values of total_loss"),
+        (CURVE, "", 1, "the run is empty"),
+        ("9.672", "oops", 2, "line 3: column 'total_loss': 'oops' is not a number"),
+    ],
+)
+def test_csv_rule(compare, old, new, code, says):
+    status, output = compare(CURVE.replace(old, new), CURVE)
+    assert (status, says in output) == (code, True), output
+
+
+@pytest.mark.parametrize(
+    ("actual", "code", "says"),
+    [
+        (hugging_face([9, 9, 2.049, 1.751, 1.7, 1.6], 95), 0, "5 of 5 values pass"),
+        (hugging_face([3, 2.5, 2.05, 1.8, 1.7, 1.6]), 1, "at step 60"),
+        (hugging_face([3, 2.5, 2, 1.8, 1.7, 1.5]), 1, "at step 120"),
+        (hugging_face([float("nan"), *LOSSES[1:]]), 1, "NaN or infinite at step 20"),
+        (hugging_face(speed=94.9), 1, "samples_per_second is 94.9, baseline 100 (94.9%)"),
+        (hugging_face(LOSSES[:5]), 1, "missing at step 120"),
+        (hugging_face([]), 1, "no loss in"),
+        (hugging_face().replace("samples_per_second", "x"), 1, "no samples_per_second"),
+    ],
+)
+def test_hugging_face_rule(compare, actual, code, says):
+    status, output = compare(actual, hugging_face())
+    assert (status, says in output) == (code, True), output
+
+
+@pytest.mark.parametrize(("speed", "code"), [(196.1, 0), (196, 1)])
+def test_perf_rule_checks_only_end_to_end_throughput(compare, speed, code):
+    baseline = '{"ModelName": "bert-1", "EndToEndThroughput": 200, "TotalTime": 50}'
+    assert compare(json.dumps({"EndToEndThroughput": speed, "TotalTime": 1}), baseline)[0] == code
+
+
+@pytest.mark.parametrize(
+    ("value", "options", "code"),
+    [
+        (-9, "--direction at_most --rel-tol 0.1", 0),
+        (-8.9, "--direction at_most --rel-tol 0.1", 1),
+        (-11, "--direction at_least --rel-tol 0.1", 0),
+        (-11.1, "--direction at_least --rel-tol 0.1", 1),
+        (-12, "--direction within --rel-tol 0.1 --abs-tol 2", 0),
+        (-7.9, "--direction within --rel-tol 0.1 --abs-tol 2", 1),
+        (-9.9999, "--direction at_most", 1),
+    ],
+)
+def test_own_rule(compare, value, options, code):
+    actual = json.dumps({"a": {"b": value}})
+    assert compare(actual, '{"a": {"b": -10}, "c": 1}', "--key", "a.b", *options.split())[0] == code
+
+
+def test_a_curves_direction_does_not_turn_the_throughput_check_round(compare):
+    assert compare(hugging_face(speed=200), hugging_face(), "--direction", "at_most")[0] == 0
+    assert compare(hugging_face(speed=50), hugging_face(), "--direction", "at_most")[0] == 1
+
+
+def test_remarks_are_left_out_and_named(compare):
+    code, output = compare("step,loss\n0,1\n5,1\n", "step,loss,Remarks\n0,1,checked\n5,1,see run 12\n")
+    assert (code, "not checked: Remarks" in output) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (CURVE.replace("\n", "\r\n"), "utf-8-sig"),
+        (CURVE.replace(",", "\t"), "utf-16"),
+        ("sep=;\nStep;Total Loss;NSP_LOSS;\n0;11,25;0,717;\n;;;\n5;9,672;2,15;\n1.000;8,5;7,00E-01;\n", "utf-8"),
+        ('step,total_loss,nsp_loss\n0,"11,25","0,717"\n5,"9,672","2,15"\n1000,"8,5","0,7"\n', "utf-8"),
+        (f"R\xe9sultats,,\n\n{CURVE}\n\n", "cp1252"),
+        (",nsp_loss,step,total_loss\n0,0.7,1000,8.5\n1,2.15,5.0,9.672\n2,0.717,0,11.25", "utf-8"),
+    ],
+)
+def test_csv_as_spreadsheets_save_it(tmp_path, text, encoding):
+    (path := tmp_path / "saved.csv").write_bytes(text.encode(encoding))
+    assert {key: series.points for key, series in formats.read(path).series.items()} == {
+        "total_loss": {0: [11.25], 5: [9.672], 1000: [8.5]},
+        "nsp_loss": {0: [0.717], 5: [2.15], 1000: [0.7]},
+    }
+
+
+@pytest.mark.parametrize(
+    ("baseline", "cause"),
+    [
+        ("", "holds no numbers"),
+        ("step,total_loss\n", "no values of total_loss"),
+        ("step,total_loss\n0,nan\n", "unusable baseline: total_loss is NaN"),
+        ("step,total_loss\n0,11,25\n", "line 2: 3 cells under 2 column names; with decimal commas"),
+        ("step;total_loss\n0;11,25\n5;9.672\n", "line 3: column 'total_loss': '9.672' is ambiguous"),
+        ('step,total_loss\n0,"9,672"\n', "'9,672' is ambiguous: write 9672 or 9.672"),
+        ("step;total_loss\n0;11,25\n5;9.67\n", "decimal mark '.' where ',' is in use"),
+        ("step,total_loss,nsp_loss\n0,1,#REF!\n", "'#REF!' is not a number"),
+        ("step,total_loss\n0,1\n0,2\n", "several values at step 0"),
+        ("step,total_loss\n0,1\n,1\n", "both with and without a step"),
+        ("step,total_loss\n0.5,1\n", "line 2: the step '0.5' is not a whole number"),
+        ("step,loss,LOSS\n0,1,2\n", "two columns are named 'loss'"),
+        ("0,1\n5,2\n", "expected a header"),
+        ("epoch,loss\n0,1\n1,2\n", "no column is named 'step'"),
+        ('{"steps": [}', "line 1, column 12: not JSON"),
+        ('{"steps": [{"step": 0, "loss": 1}, {"loss": 1}]}', "steps[1]: expected an object with the key 'step'"),
+        ('{"speed": 1, "speed": 2}', "appears twice"),
+        ('{"speed": 1}', "give a direction for speed"),
+        (hugging_face([]), "no values of steps"),
+        (hugging_face(speed=None), "'null' is not a number"),
+        pytest.param("[" * 100_000, "nested too deeply", id="deep"),
+    ],
+)
+def test_bad_baseline(compare, tmp_path, baseline, cause):
+    code, output = compare(CURVE, baseline)
+    assert (code, cause in output, str(tmp_path / "baseline") in output) == (2, True, True), output
+
+
+@pytest.mark.skipif(not UPSTREAM.is_dir(), reason="ONNX Runtime's baselines are not beside the checkout")
+def test_onnx_runtimes_own_baselines(capsys):
+    assert [main(["compare", str(path), str(path)]) for path in UPSTREAM.iterdir()] == [0] * 4
+    v100, mi100 = (str(UPSTREAM / f"bert_base.convergence.baseline{gpu}.csv") for gpu in ("", ".mi100"))
+    for actual, baseline, count in ((mi100, v100, 13), (v100, mi100, 12)):
+        assert main(["compare", actual, baseline]) == 1
+        assert f"{count} of 30 values fail" in capsys.readouterr().out

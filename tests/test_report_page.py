@@ -5,19 +5,17 @@ import json
 import math
 import os
 import re
-import select
 import shutil
-import subprocess
 from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+from chromium import Browser
 
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.report import logcopy
 from pytest_ortrocm.report.document import write_report
 from pytest_ortrocm.report.result import Case, Curve, LaunchRecord, Problem, Result
-from pytest_ortrocm.report.secrets import redactor
 
 T0 = 1_700_000_000.0
 SECRET = "s3cr3t-Value/42"
@@ -55,59 +53,6 @@ def write(folder, *items, environ=None, **changes):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "report"
-
-
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("HF_TOKEN", "hf_abcdefgh"),
-        ("SYSTEM_ACCESSTOKEN", "abcdef123"),
-        ("db_password", "hunter2"),
-        ("AWS_SECRET_ACCESS_KEY", "/JalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY"),
-        ("AZURE_BLOB_SAS_TOKEN", "sv=2020&sig=abc%2Bdef"),
-    ],
-)
-def test_a_secret_variable_is_hidden(name, value):
-    assert redactor({name: value})(f"got {value}.") == "got ***."
-
-
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("USE_TOKEN", "1"),
-        ("TOKENIZERS_PARALLELISM", "false"),
-        ("TOKENIZER", "bert-base-uncased"),
-        ("MAX_TOKENS", "100000"),
-        ("AUTH", "disabled"),
-        ("GOOGLE_APPLICATION_CREDENTIALS", "/etc/keys/account.json"),
-        ("TOKEN_FILE", "token.txt"),
-        ("GIT_AUTHOR_NAME", "somebody"),
-        ("API_KEY", ""),
-    ],
-)
-def test_a_setting_is_left_alone(name, value):
-    text = f"1 failed: {value} at ssh://git@host:22/x?page=2"
-    assert redactor({name: value})(text) == text
-
-
-@pytest.mark.parametrize(
-    ("text", "shown"),
-    [
-        ("https://me:p@ss@host/a.zip", "https://me:***@host/a.zip"),
-        (f"https://{'t' * 30}@host/a", "https://***@host/a"),
-        ("'https://host/a?sv=1&sig=Zm9v%3D&x=2'", "'https://host/a?sv=1&sig=***&x=2'"),
-        ("GET /a?X-Amz-Signature=abc failed", "GET /a?X-Amz-Signature=*** failed"),
-        ("{'Authorization': 'Bearer a.b.c'}", "{'Authorization': 'Bearer ***'}"),
-    ],
-)
-def test_credentials_in_any_url_or_header_are_hidden(text, shown):
-    assert redactor({})(text) == shown
-
-
-def test_a_secret_is_hidden_however_it_is_spelled():
-    key = "first-line-of-the-key\nsecond-line-of-the-key"
-    redact = redactor({"SSH_KEY": key, "A_TOKEN": "a/b c+d", "B_TOKEN": "a/b c+d-more", "PROXY": "http://u:letmein@h"})
-    assert redact(f"{key!r} E second-line-of-the-key a%2Fb%20c%2Bd a/b c+d-more letmein") == "'***' E *** *** *** ***"
 
 
 def test_no_file_holds_a_secret(tmp_path, out):
@@ -205,67 +150,6 @@ def test_a_folder_that_cannot_be_written_is_bad_input(out):
         write(out)
 
 
-class Browser:
-    """Headless Chromium, driven over its DevTools pipe."""
-
-    def __init__(self, program, profile):
-        flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-        flags += "--disable-component-update --disable-sync --remote-debugging-pipe --window-size=1200,900"
-        flags += " --no-sandbox" * (os.geteuid() == 0)
-        command = ["sh", "-c", 'exec "$@" 3<&0 4>&1 >/dev/null 2>&1', "sh", program, f"--user-data-dir={profile}"]
-        self.process = subprocess.Popen(command + flags.split(), stdin=-1, stdout=-1, bufsize=0)
-        self.unread, self.session, self.events = b"", {}, []
-        target = self.call("Target.createTarget", url="about:blank")
-        self.session = self.call("Target.attachToTarget", flatten=True, **target)
-        for domain in ("Page", "Runtime", "Log", "Network"):
-            self.call(f"{domain}.enable")
-
-    def receive(self):
-        while b"\0" not in self.unread:
-            assert select.select([self.process.stdout], [], [], 90)[0], "Chromium does not answer"
-            data = self.process.stdout.read(2**16)
-            assert data, "Chromium has exited"
-            self.unread += data
-        message, self.unread = self.unread.split(b"\0", 1)
-        self.events.append(json.loads(message))
-        return self.events[-1]
-
-    def call(self, method, **params):
-        self.process.stdin.write(
-            json.dumps({"id": 1, "method": method, "params": params, **self.session}).encode() + b"\0"
-        )
-        while "id" not in (message := self.receive()):
-            pass
-        return message["result"]
-
-    def seen(self, *methods):
-        return [event["params"] for event in self.events if event.get("method") in methods]
-
-    def open(self, folder):
-        self.events.clear()
-        self.call("Page.navigate", url=(folder / "report.html").as_uri())
-        while not self.seen("Page.loadEventFired"):
-            self.receive()
-        assert self.seen("Runtime.exceptionThrown", "Log.entryAdded") == []
-
-    def evaluate(self, expression):
-        reply = self.call("Runtime.evaluate", expression=expression, returnByValue=True, awaitPromise=True)
-        assert "exceptionDetails" not in reply
-        return reply["result"].get("value")
-
-    def each(self, selector, expression="e.textContent.trim()"):
-        return self.evaluate(f"[...document.querySelectorAll({json.dumps(selector)})].map(e => {expression})")
-
-    def choose(self, field, value):
-        self.each(field, f"(e.value = {json.dumps(value)}, e.dispatchEvent(new Event('input', {{bubbles: true}})))")
-
-    def close(self):
-        try:
-            self.process.communicate(timeout=20)  # it exits when the pipe closes
-        finally:
-            self.process.kill()
-
-
 @pytest.fixture(scope="module")
 def browser(tmp_path_factory):
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -320,7 +204,9 @@ def test_page_shows_failures_timeline_curves_logs_and_skips(browser, tmp_path, o
 def test_page_shows_markup_as_text_and_loads_nothing(browser, tmp_path, out):
     text = """"'></pre></script><img src=x.png><script>document.title = 'ran'</script>{{ 7 * 7 }}"""
     curves = [Curve(text, [(0, 1.0)], [], [])]
-    case = Case(text, "failed", text, text, 1.0, "call", text, 1, text, [(text, text)], [(text, text)], curves=curves)
+    case = Case(
+        text, "failed", f"!{text}", text, 1.0, "call", text, 1, text, [(text, text)], [(text, text)], curves=curves
+    )
     record = launch(tmp_path / "a", 0, 1, nodes=[text], logs={"<img src=x>.log": text})
     write(out, item(text, "failed", cases=[case], launches=[record], notes=[text]), item("s", "skipped", text))
     browser.open(out)

@@ -1,0 +1,1 @@
+"""Code that the suites share. Only ranks import it, never the controlling pytest."""

@@ -1,0 +1,6 @@
+"""What the Makefile runs before there is an environment: the standard library only."""
+
+import sys
+
+if sys.version_info[:2] < (3, 10):  # noqa: UP036
+    sys.exit("This needs Python 3.10 or newer. Name one: make PYTHON=python3.11 ...")

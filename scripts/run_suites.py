@@ -57,6 +57,7 @@ def with_pytest(environ: Mapping[str, str]) -> dict[str, str]:
         folder = ROOT / f".venv-pytest-{sys.implementation.cache_tag}"
         install = [sys.executable, "-m", "pip", "install", "--upgrade", "--target", str(folder), "pytest>=8"]
         failure = f"{sys.executable} has no pytest 8 or newer, and pip cannot install it:"
+        folder.mkdir(exist_ok=True)
         perform([stamped(f"Installing pytest in {folder}", folder / "done", "", lambda: run_quietly(install, failure))])
         paths.append(str(folder))
     return {**environ, "PYTHONPATH": os.pathsep.join(filter(None, [*paths, environ.get("PYTHONPATH")]))}

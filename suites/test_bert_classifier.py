@@ -10,30 +10,32 @@ from onnxruntime.training.ortmodule import ORTModule
 from transformers import BertForSequenceClassification
 
 ACCURACY = 0.9
-STEPS, ROWS, LENGTH = 30, 16, 16
+STEPS, ROWS, LENGTH = 30, 8, 12
+PRETRAINED = os.environ.get("BERT_MODEL")
+LEARNING_RATE = 2e-5 if PRETRAINED else 1e-3
 
 
 def classifier():
     torch.manual_seed(0)
-    if pretrained := os.environ.get("BERT_MODEL"):
-        return BertForSequenceClassification.from_pretrained(pretrained, num_labels=2, **bert.COMPARABLE)
+    if PRETRAINED:
+        return BertForSequenceClassification.from_pretrained(PRETRAINED, num_labels=2, **bert.COMPARABLE)
     return BertForSequenceClassification(bert.config("small"))
 
 
-def sentences(device, rows, seed):
+def sentences(model, rows, seed):
     """Padded sentences of two classes, each class with a few words of its own."""
     generator = torch.Generator().manual_seed(seed)
     labels = torch.arange(rows) % 2
-    words = bert.FIRST_WORD + 4 * labels[:, None] + torch.randint(4, (rows, LENGTH), generator=generator)
+    first = model.config.vocab_size // 2  # a pretrained vocabulary starts with tokens that it never learnt
+    words = first + 4 * labels[:, None] + torch.randint(4, (rows, LENGTH), generator=generator)
     present = torch.arange(LENGTH) < torch.randint(LENGTH // 2, LENGTH + 1, (rows, 1), generator=generator)
     batch = {"input_ids": words * present, "attention_mask": present.long(), "labels": labels}
-    return {name: tensor.to(device) for name, tensor in batch.items()}
+    return {name: tensor.to(model.device) for name, tensor in batch.items()}
 
 
 def fine_tune(model, data, unseen):
     """Return the losses, and then the accuracy on unseen sentences."""
-    # Wider models need smaller steps: this is 1e-3 for the small one and 8e-5 for BERT-base.
-    optimizer = torch.optim.AdamW(model.parameters(), 0.064 / model.config.hidden_size, eps=1e-6)
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, eps=1e-6)
     losses = [bert.step(model, optimizer, batch) for batch in data]
     model.eval()
     with torch.no_grad():
@@ -42,8 +44,8 @@ def fine_tune(model, data, unseen):
 
 
 def test_fine_tuning_tracks_pytorch(device):
-    data, unseen = [sentences(device, ROWS, seed) for seed in range(STEPS)], sentences(device, 64, STEPS)
     reference = classifier().to(device).train()
+    data, unseen = [sentences(reference, ROWS, seed) for seed in range(STEPS)], sentences(reference, 64, STEPS)
 
     with ort_runs(STEPS, evaluations=1):
         losses, accuracy = fine_tune(ORTModule(copy.deepcopy(reference)), data, unseen)

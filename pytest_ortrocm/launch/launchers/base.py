@@ -1,0 +1,66 @@
+"""What a launcher is. The defaults are those of ``direct``, which starts the one rank itself."""
+
+import os
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NoReturn
+
+from pytest_ortrocm.spec.modules import is_installed
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the ranks of a launch go, as one node sees it."""
+
+    ranks: int
+    port: int
+    address: str = "127.0.0.1"
+    hosts: tuple[str, ...] = ("localhost",)
+    node: int = 0
+    folder: str = ""  # for files that the launcher needs
+
+    @property
+    def local_ranks(self) -> int:
+        return self.ranks // len(self.hosts)
+
+
+class Launcher:
+    module: str | None = None  # for a launcher written in Python: what ``python -m`` runs
+    rank_variables: tuple[str, ...] = ()  # where it puts a rank's number; the first that is set counts
+    passes_local_rank = False  # whether scripts expect a --local_rank argument
+
+    def missing(self, env: Mapping[str, str]) -> str | None:
+        """What must be installed before this launcher can run, if anything."""
+        package = self.module.partition(".")[0] if self.module else None
+        return f"the module {package}" if package and not is_installed(package) else None
+
+    def command(self, layout: Layout, rank: list[str], env: Mapping[str, str]) -> list[str]:
+        """The command that starts ``rank`` for each of this node's ranks; empty if another node does that."""
+        return rank
+
+    def settings(self, layout: Layout, unique: str, *, crowded: bool) -> tuple[dict[str, str], list[str]]:
+        """Variables to set unless the user has, and the folders that they name, which last as long as the launch."""
+        return {}, []
+
+    def run_warm(self, argv: list[str]) -> NoReturn:
+        """Run ``command`` in this process, a fork of the warm parent."""
+        from pytest_ortrocm.rank.program import run_as_main
+
+        exit_after(lambda: run_as_main(argv[1:]))
+
+
+def exit_after(main: Callable[[], object]) -> NoReturn:
+    """Run a launcher's ``main``, then exit without the second that it takes to unload torch."""
+    status = 0
+    try:
+        main()
+    except SystemExit as stop:
+        status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+    except BaseException:
+        traceback.print_exc()
+        status = 1
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status & 0xFF)

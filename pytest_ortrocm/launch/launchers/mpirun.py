@@ -1,0 +1,74 @@
+"""``mpirun`` from Open MPI 4 or 5, or from MPICH and its relatives."""
+
+import functools
+import os
+import shutil
+import subprocess
+from collections.abc import Mapping
+
+from pytest_ortrocm.errors import InputError
+from pytest_ortrocm.launch.launchers.base import Launcher, Layout
+
+_PATIENCE = 60
+
+
+def find(env: Mapping[str, str]) -> str | None:
+    names = [env["ORTROCM_MPIRUN"]] if env.get("ORTROCM_MPIRUN") else ["mpirun", "mpiexec"]
+    found = (shutil.which(name, path=env.get("PATH")) for name in names)
+    return next((os.path.abspath(path) for path in found if path), None)
+
+
+@functools.cache
+def version(program: str) -> str:
+    # os.environ, unlike the C environment, has none of what an MPI_Init in this process added.
+    try:
+        done = subprocess.run(
+            [program, "--version"],
+            env=os.environ,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_PATIENCE,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise InputError(f"{program} --version failed: {error}") from None
+    return done.stdout + done.stderr
+
+
+def is_open_mpi(text: str) -> bool:
+    return "Open MPI" in text or "OpenRTE" in text
+
+
+class Mpirun(Launcher):
+    rank_variables = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK")
+
+    def missing(self, env: Mapping[str, str]) -> str | None:
+        return None if find(env) else f"{env.get('ORTROCM_MPIRUN') or 'mpirun'} on PATH"
+
+    def command(self, layout: Layout, rank: list[str], env: Mapping[str, str]) -> list[str]:
+        if layout.node:
+            return []
+        if not (program := find(env)):
+            raise InputError(f"needs {self.missing(env)}")
+        spread = len(layout.hosts) > 1
+        if is_open_mpi(version(program)):
+            # Separate mpiruns would all bind to the same cores.
+            options = ["--bind-to", "none", *(["--allow-run-as-root"] if os.geteuid() == 0 else [])]
+            # Naming the host keeps the ranks beside their lease inside a cluster's allocation too.
+            place = ["--map-by", f"ppr:{layout.local_ranks}:node"] if spread else ["--host", "localhost"]
+            options += ["--oversubscribe", *place]
+        elif "HYDRA" in version(program) or "Intel" in version(program):
+            options = ["-ppn", str(layout.local_ranks)] if spread else ["-launcher", "fork", "-hosts", "localhost"]
+        else:
+            options = []
+        return [program, *options, "-n", str(layout.ranks), *rank]
+
+    def settings(self, layout: Layout, unique: str, *, crowded: bool) -> tuple[dict[str, str], list[str]]:
+        env, folders = {"I_MPI_PIN": "0"}, []
+        if crowded:
+            env["OMPI_MCA_mpi_yield_when_idle"] = "1"
+        if len(layout.hosts) == 1 and os.access("/dev/shm", os.W_OK):
+            # Open MPI leaves its segments behind when it is killed.
+            folders.append(f"/dev/shm/{unique}")
+            env |= {f"OMPI_MCA_btl_{name}_backing_directory": folders[0] for name in ("sm", "vader")}
+        return env, folders

@@ -1,0 +1,64 @@
+"""Reading ranks' logs, which can be of any size and hold any bytes."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+STREAMS = ("stdout", "stderr")
+_CHUNK = 2**20
+_ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """Text that a terminal, XML and UTF-8 all take as text."""
+    text = _ESCAPE_SEQUENCE.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def size(path: Path) -> int:
+    try:
+        return os.path.getsize(path)
+    except OSError:
+        return 0
+
+
+def read_range(path: Path, start: int, length: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            file.seek(start)
+            return file.read(length)
+    except OSError:
+        return b""
+
+
+def tail(path: Path, limit: int, start: int = 0, end: int | None = None) -> str:
+    """At most the last ``limit`` bytes between ``start`` and ``end``."""
+    end = size(path) if end is None else end
+    first = max(start, end - limit)
+    data = read_range(path, first, end - first) if end > first else b""
+    if first > start:
+        # Start at a whole line where there is one: half a secret would not be recognised and hidden.
+        data = data.partition(b"\n")[2] or data
+        data = b"[%d earlier bytes are in the log]\n%s" % (end - start - len(data), data)
+    return printable(data.decode(errors="replace"))
+
+
+class Follower:
+    """Gives a growing log in pieces that end at line ends."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.offset = 0
+
+    def pieces(self, *, final: bool = False) -> Iterator[tuple[int, bytes]]:
+        """Each new piece with its offset, up to the size that the log has now. ``final`` includes a last half line."""
+        end = size(self.path)
+        while self.offset < end:
+            data = read_range(self.path, self.offset, min(_CHUNK, end - self.offset))
+            piece = data[: data.rfind(b"\n") + 1] or (data if final or len(data) == _CHUNK else b"")
+            if not piece:
+                return
+            self.offset += len(piece)
+            yield self.offset - len(piece), piece

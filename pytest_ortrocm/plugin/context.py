@@ -1,0 +1,158 @@
+"""What the parts of the plugin share: the user's choices, the machine, and our items."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import shlex
+import tempfile
+import warnings
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_ortrocm.devices.inventory import discover
+from pytest_ortrocm.devices.locks import LockFolder
+from pytest_ortrocm.plugin import options
+from pytest_ortrocm.report.result import Result
+from pytest_ortrocm.report.secrets import redactor
+from pytest_ortrocm.run.settings import Settings, read_grace
+from pytest_ortrocm.run.suites import Choices
+from pytest_ortrocm.run.supply import Skip, Supply, choose_pool
+from pytest_ortrocm.schedule.durations import Duration, known_durations
+from pytest_ortrocm.spec.exclusions import DEFAULT_FILE, read_exclusions
+from pytest_ortrocm.spec.manifest import Manifest
+from pytest_ortrocm.spec.suite import AUTOMATIC_MARKERS, Suite
+
+if TYPE_CHECKING:
+    from pytest_ortrocm.cluster.slurm import Slurm
+
+_REPEATED_OPTIONS = ("gpus", "emulate", "cold", "slurm", "slurm_args", "sku")
+
+
+@dataclass(eq=False)
+class Entry:
+    """One of our items: a manifest's suite, or a marked test."""
+
+    item: pytest.Item
+    suite: Suite
+    manifest: Manifest | None = None
+    isolate: bool = False
+    wanted: list[str] = field(default_factory=list)  # the cases named on the command line
+    gpus: int = 0
+    fresh: Result | Skip | None = None  # has arrived, and is yet to be reported
+    shown: Result | Skip | None = None  # is being reported
+
+
+entry_key = pytest.StashKey[Entry]()
+
+
+class Context:
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+        self.is_worker = hasattr(config, "workerinput")
+        self.strict = bool(self.option("strict"))
+        self.vars: dict[str, str] = dict(self.option("var"))
+        default = config.rootpath / DEFAULT_FILE
+        self.exclusions = read_exclusions(self.option("exclude") or [default] * default.exists())
+        self.secrets = {**os.environ, **self.vars}
+        self.redact = redactor(self.secrets)
+        self.markers = list(AUTOMATIC_MARKERS)  # those that we registered
+        self.entries: list[Entry] = []  # the selected ones
+        self.stopped_early: list[str] = []  # the launches that -x ended
+        self._numbers = itertools.count(1)
+        read_grace(os.environ)
+        for name in ("gpus", "jobs", "heartbeat", "sku"):
+            self.option(name)
+        self.slurm = self._connect_to_slurm()
+
+    def option(self, name: str) -> Any:
+        return options.get(self.config, name)
+
+    def warn(self, message: str, file: str = "pytest-ortrocm", line: int = 0) -> None:
+        warning = warnings.WarningMessage(message, pytest.PytestWarning, file, line)
+        details = {"warning_message": warning, "when": "config", "nodeid": "", "location": None}
+        self.config.hook.pytest_warning_recorded.call_historic(kwargs=details)
+
+    def _connect_to_slurm(self) -> Slurm | None:
+        if not self.option("slurm"):
+            return None
+        from pytest_ortrocm.cluster.slurm import Slurm
+
+        return Slurm(self.option("slurm_args") or "", os.environ)
+
+    @cached_property
+    def supply(self) -> Supply:
+        cap = None if self.option("gpus") == "auto" else self.option("gpus")
+        if self.slurm:
+            return self.slurm.supply(cap, self.option("sku"), emulated=self.option("emulate") is not None)
+        inventory = discover(os.environ, self.option("emulate"))
+        if (keys := getattr(self.config, "workerinput", {}).get("rocm_pool")) is not None:
+            pool = tuple(gpu for gpu in inventory.visible if gpu.key in keys)
+        else:
+            pool = choose_pool(inventory, cap, {key for claim in LockFolder(os.environ).claims() for key in claim.keys})
+        return Supply(inventory, pool, cap, self.option("sku"))
+
+    @cached_property
+    def choices(self) -> Choices:
+        shell, update = self.config.invocation_params.dir, bool(self.option("update_baselines"))
+        return Choices(self.supply, os.environ, self.exclusions, self.vars, shell, self.strict, update)
+
+    @cached_property
+    def settings(self) -> Settings:
+        option = self.config.getoption
+        style = {name: option(name, None) for name in ("verbose", "tbstyle", "showlocals", "fulltrace")}
+        return Settings(
+            environ=dict(os.environ),
+            supply=self.supply,
+            folder=self.folder,
+            jobs=self.option("jobs"),
+            cold=bool(self.option("cold")),
+            time_imports=option("verbose", 0) > 0,
+            coverage=self._coverage(),
+            rank_pytest={"markers": self.markers, "style": {k: v for k, v in style.items() if v is not None}},
+            slurm=self.slurm,
+        )
+
+    def _coverage(self) -> dict[str, Any] | None:
+        if not (engine := getattr(self.config.pluginmanager.get_plugin("_cov"), "cov_controller", None)):
+            return None
+        arguments = {"source": engine.cov_source, "branch": engine.cov_branch, "config_file": engine.cov_config}
+        data_file = os.path.join(engine.topdir, engine.cov.config.data_file)
+        return {"root": str(engine.topdir), "arguments": {**arguments, "data_file": data_file}}
+
+    @cached_property
+    def folder(self) -> Path:
+        """For this run's logs. pytest keeps the last few, as it does those of ``tmp_path``."""
+        if self.slurm and not self.config.getoption("basetemp", None):
+            return self.slurm.log_folder(self.config.rootpath)
+        factory = getattr(self.config, "_tmp_path_factory", None)
+        return Path(factory.mktemp("ortrocm") if factory else tempfile.mkdtemp(prefix="ortrocm-logs-"))
+
+    def new_folder(self, name: str) -> Path:
+        """A name for one attempt's logs. The folder is made when something starts."""
+        return self.folder / f"{next(self._numbers)}-{name[:60]}"
+
+    @cached_property
+    def cached_durations(self) -> Path | None:
+        cache = getattr(self.config, "cache", None)
+        try:
+            return cache and cache.mkdir("ortrocm") / "durations.json"
+        except OSError:
+            return None
+
+    @cached_property
+    def durations(self) -> dict[str, Duration]:
+        return {**known_durations(self.option("durations")), **known_durations(self.cached_durations)}
+
+    def repeat_command(self, item: pytest.Item, case: str = "") -> str:
+        """A command that runs the item, or one case of it, as this run did."""
+        path = os.path.relpath(item.path, self.config.invocation_params.dir)
+        words = ["pytest", "::".join(filter(None, [path, item.nodeid.partition("::")[2], case]))]
+        for name in _REPEATED_OPTIONS:
+            if (value := options.given(self.config, name)) is not None:
+                words.append(options.flag(name) + ("" if value is True else f"={value}"))
+        return shlex.join([*words, *(f"--rocm-var={name}={value}" for name, value in self.vars.items())])

@@ -33,7 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     if words and words[0] in TAKE_PYTEST_ARGS:
-        args, args.pytest_args = parser.parse_known_args(words)
+        args, unknown = parser.parse_known_args(words)
+        args.pytest_args = unknown
     else:
         args = parser.parse_args(words)
     try:

@@ -47,8 +47,8 @@ class SlurmLaunch(Launch):
         self._state = ""
         self._placed: list[Message] = []
         self._refusal: Message | None = None
-        self._srun_exited = self._told_to_end = self._stopping = False
-        self._explanation: str | None = None
+        self._srun_exited = False
+        self._explanation = ""
 
     @property
     def state(self) -> str:
@@ -110,9 +110,10 @@ class SlurmLaunch(Launch):
             if self.cancelled.is_set():
                 raise InputError("interrupted while it waited for Slurm")
             if self.over:
+                self.stop()
                 said = logs.tail(self.launcher_log, _LOG_BYTES).strip().splitlines()
                 reasons = [line for line in said if "queued and waiting" not in line]
-                raise InputError(f"Slurm did not run the job: {self.explain() or '; '.join(reasons) or 'srun ended'}")
+                raise InputError(f"Slurm did not run the job: {'; '.join(reasons) or 'srun ended'}")
             if time.monotonic() - asked > _QUIET_START:
                 self._state = self._slurm.waiting_reason(self._name)
             self.listen()
@@ -135,8 +136,6 @@ class SlurmLaunch(Launch):
             self._placed.append(event)
         elif event["event"] == "refused":
             self._refusal = event
-        elif event["event"] == "told to end":
-            self._told_to_end = True
         elif event["event"] != "clean":  # the launch is clean when srun is gone
             super()._hear_keeper(event)
 
@@ -146,38 +145,25 @@ class SlurmLaunch(Launch):
             super()._command(command)
 
     def explain(self) -> str:
-        if self._explanation is None and self._keeper_gone:
-            self._explanation = self._slurms_reason() or super().explain()
-        return self._explanation or ""
-
-    def _slurms_reason(self) -> str:
-        if self.cancelled.is_set() or self._refusal:
-            return ""
-        said = logs.tail(self.launcher_log, _LOG_BYTES)
-        # Slurm also says CANCELLED of a step that mpirun made and ended.
-        reasons = [line.strip() for line in _ENDED_BY_SLURM.findall(said)] if self._ended_from_outside else []
-        if not reasons and not self._ended_from_outside:
-            return ""
-        job = self._job_id or next(iter(re.findall(r"job (\d+) queued", said)), "")
-        state = self._slurm.job_state(job) if job and not self._slurm.allocation else ""
-        if not (job and (reasons or self._told_to_end or state not in ("", "COMPLETED", "COMPLETING", "FAILED"))):
-            return ""
-        shown = f" ({state})" * (state not in ("", "COMPLETING", "RUNNING"))
-        return f"Slurm ended job {job}{shown}: {'; '.join(list(dict.fromkeys(reasons))[:3]) or 'it sent SIGTERM'}"
+        return self._explanation or super().explain()
 
     def stop(self) -> None:
         if self._link < 0:
             return
-        early = self._srun_exited and len(self.statuses) < self.setup.nodes
-        killed = any(rank.status in (-9, -15) for rank in self.ranks)
+        srun_left = self._srun_exited and len(self.statuses) < self.setup.nodes
+        signalled = any(rank.status in (-9, -15) for rank in self.ranks)
         super().stop()
         os.close(self._input)
-        self._ended_from_outside = (
-            early or self._told_to_end or (killed and "***" in logs.tail(self.launcher_log, _LOG_BYTES))
-        )
-        if self.began and (reason := self._slurms_reason()):
-            self._explanation = reason
-            self.faults.append(Problem(reason))
+        if not self.began or self.cancelled.is_set():
+            return
+        reasons = dict.fromkeys(map(str.strip, _ENDED_BY_SLURM.findall(logs.tail(self.launcher_log, _LOG_BYTES))))
+        if srun_left or self._told_to_end or (signalled and any("JOB" in reason for reason in reasons)):
+            state = "" if self._slurm.allocation else self._slurm.job_state(self._job_id)
+            state = f" ({state})" * (state not in ("", "COMPLETING", "RUNNING"))
+            self._explanation = (
+                f"Slurm ended job {self._job_id}{state}: {'; '.join(list(reasons)[:3]) or 'no reason given'}"
+            )
+            self.faults.append(Problem(self._explanation))
 
 
 def _wants(setup: Setup, suite: Suite) -> Message:

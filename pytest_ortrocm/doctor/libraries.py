@@ -23,7 +23,8 @@ BUILD_EXTENSIONS = "python -m onnxruntime.training.ortmodule.torch_cpp_extension
 _PROVIDERS = {"rocm": "ROCMExecutionProvider", "cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
 _TORCH = """
 import torch
-build = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPU"
+hip, cuda = torch.version.hip, torch.version.cuda
+build = f"ROCm {hip}" if hip else f"CUDA {cuda}" if cuda else "the CPU"
 facts = [torch.__version__, build, torch.cuda.device_count() if torch.cuda.is_available() else 0]
 """
 _ORT = "import onnxruntime as ort; facts = [ort.__version__, ort.get_available_providers()]"

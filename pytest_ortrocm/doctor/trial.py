@@ -41,7 +41,7 @@ def checks(inventory: Inventory, environ: Mapping[str, str]) -> Iterator[Check]:
                 yield Check(name, "note", f"not tried: {skip.reason}")
                 continue
         if result.problems:
-            fix = f"mend the problems above first; to see more, run your own script with ortrocm exec --launcher {launcher}"
+            fix = f"mend the problems above; to see the output, run a script with: ortrocm exec --launcher {launcher}"
             yield Check(name, "problem", result.problems[0].message, fix)
         else:
             yield Check(name, "ok", f"2 ranks on {where}, in {result.duration:.1f} s")

@@ -99,6 +99,8 @@ class Keeper:
                     return
         if launcher in self.family.statuses:
             self._report("exited", status=self.family.statuses[launcher])
+        if self.family.told_to_end:
+            self._report("told to end")
 
     def _linger(self, launcher: int | None) -> None:
         """A cluster's keepers have had the same news. If one has started, give them time to clean up."""
@@ -120,7 +122,7 @@ class Keeper:
 
         replace_environment(env)
         self.warmth.thaw()
-        LAUNCHERS[self.orders["warm_launcher"]].run_warm(argv)
+        return LAUNCHERS[self.orders["warm_launcher"]].run_warm(argv)
 
     def _fork(self) -> int:
         if not (pid := self.family.fork()):

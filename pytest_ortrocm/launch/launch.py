@@ -98,7 +98,7 @@ class Launch:
         self.control.mkdir(0o700, parents=True)
         self._tmp = f"{temp_base(setup.env)}/ortrocm-{uuid.uuid4().hex[:10]}"
         self._link = -1
-        self._keeper_gone = self._clean = False
+        self._keeper_gone = self._clean = self._told_to_end = False
         self._litter: list[str] = []
         self._keepers = [self._reader(f"keeper-{node}") for node in range(setup.nodes)]
         self.ranks = [RankState(rank, self._reader(f"rank-{rank}")) for rank in range(setup.ranks)]
@@ -213,6 +213,8 @@ class Launch:
             survivors = ", ".join(event["processes"])
             message = f"process {survivors} cannot be killed; this launch's GPUs stay out of use until it is gone"
             self.faults.append(Problem(message))
+        elif event["event"] == "told to end":
+            self._told_to_end = True
         elif event["event"] == "clean":
             self._clean = True
 
@@ -256,7 +258,8 @@ class Launch:
 
     def explain(self) -> str:
         """Why the launch as a whole ended, where the place in which it ran knows better than its ranks."""
-        return "its keeper process was killed" if self._keeper_gone and not self._clean else ""
+        killed = self._told_to_end or (self._keeper_gone and not self._clean)
+        return "its keeper process was killed" if killed else ""
 
     def stop(self) -> None:
         """End every process of the launch, and return when they are gone or known to be stuck."""

@@ -32,7 +32,7 @@ class Litter:
             shutil.rmtree(folder, ignore_errors=True)
         present = _segments()
         if ours := self._mapped & present:
-            ours -= _mapped_by(filter(str.isdigit, os.listdir("/proc")))
+            ours -= _mapped_by(name for name in os.listdir("/proc") if name.isdigit())
         prefix, port = self._deepspeed
         for name in ours | {name for name in present if name.startswith(prefix) and port in name[len(prefix) :]}:
             with suppress(OSError):

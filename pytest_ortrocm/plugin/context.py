@@ -148,6 +148,11 @@ class Context:
     def durations(self) -> dict[str, Duration]:
         return {**known_durations(self.option("durations")), **known_durations(self.cached_durations)}
 
+    def typed_id(self, nodeid: str) -> str:
+        """The node id as the user would type it, from their folder."""
+        file, separator, names = nodeid.partition("::")
+        return os.path.relpath(self.config.rootpath / file, self.config.invocation_params.dir) + separator + names
+
     def repeat_command(self, item: pytest.Item, case: str = "") -> str:
         """A command that runs the item, or one case of it, as this run did."""
         path = os.path.relpath(item.path, self.config.invocation_params.dir)

@@ -13,11 +13,11 @@ from pytest_ortrocm.plugin import planning
 from pytest_ortrocm.plugin.context import Context, Entry
 from pytest_ortrocm.plugin.live import Live
 from pytest_ortrocm.plugin.marker import batch_key
-from pytest_ortrocm.report.result import Case, Problem, Result
+from pytest_ortrocm.report.result import Case, Result
 from pytest_ortrocm.run.engine import Engine
 from pytest_ortrocm.run.job import Job
 from pytest_ortrocm.run.suites import SuiteRun
-from pytest_ortrocm.run.supply import Placement
+from pytest_ortrocm.run.supply import Placement, Skip
 
 Plan = SuiteRun | Placement
 
@@ -90,18 +90,18 @@ class Dispatch:
         self.active.discard(job)
         if self.closed or not owed:
             return
-        if not job.result.problems:
+        if not (job.result.problems or job.skip):
             self.submit([(entry, job.placement) for entry in owed], urgent=job.urgent)
             return
         for entry in owed:
-            problems = [Problem(problem.message, problem.detail) for problem in job.result.problems]
-            self._deliver(entry, Result([], problems, job.result.launches[-1:], notes=list(job.result.notes)))
+            problems = [replace(problem) for problem in job.result.problems]
+            self._deliver(entry, job.skip or Result([], problems, job.result.launches[-1:]))
 
-    def _deliver(self, entry: Entry, result: Result) -> bool:
+    def _deliver(self, entry: Entry, result: Result | Skip) -> bool:
         """Returns whether this may be the failure that ends the run; then nothing new starts until that is known."""
-        if result.failed:
+        if failed := isinstance(result, Result) and result.failed:
             self._failing.add(entry)
-        if last := result.failed and self._at_maxfail():
+        if last := failed and self._at_maxfail():
             self.engine.pause()
         self.inbox.put(partial(self._arrive, entry, result))
         return last
@@ -110,7 +110,7 @@ class Dispatch:
         most = self.context.config.getoption("maxfail")
         return bool(most) and self.session.testsfailed + len(self._failing) >= most
 
-    def _arrive(self, entry: Entry, result: Result) -> None:
+    def _arrive(self, entry: Entry, result: Result | Skip) -> None:
         entry.fresh = result
         self.ready.append(entry)
 

@@ -48,8 +48,7 @@ def _reports(suite: pytest.TestReport, case: Case) -> Iterator[pytest.TestReport
         reason.reprcrash = case
     elif case.outcome in ("skipped", "xfailed"):
         outcome, reason = "skipped", (location[0], case.line or 0, f"Skipped: {case.message}")
-    shared = {"nodeid": f"{suite.nodeid}::{case.name}", "location": location, "keywords": {}}
-    when = "setup" if case.outcome == "notrun" else "call"  # an error, which is what JUnit calls a test not run
-    for phase in ({"when": when, "outcome": outcome, "longrepr": reason, "duration": case.duration, **extra},
-                  {"when": "teardown", "outcome": "passed", "longrepr": None, "user_properties": case.properties}):  # fmt: skip
-        yield pytest.TestReport(**shared, **phase)  # type: ignore[arg-type]
+    shared: dict[str, Any] = {"nodeid": f"{suite.nodeid}::{case.name}", "location": location, "keywords": {}}
+    when: Literal["setup", "call"] = "setup" if case.outcome == "notrun" else "call"  # to JUnit, an error
+    yield pytest.TestReport(**shared, when=when, outcome=outcome, longrepr=reason, duration=case.duration, **extra)
+    yield pytest.TestReport(**shared, when="teardown", outcome="passed", longrepr=None, user_properties=case.properties)

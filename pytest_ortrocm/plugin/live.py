@@ -80,7 +80,7 @@ class Live:
         now = time.monotonic()
         self._announce_waits(engine, running, now)
         rows = [(run.job.label, _where(run), _clock(now - run.since), run.job.state) for run in running]
-        if not self.animated or sys.stdout is not sys.__stdout__:
+        if not (self.animated and sys.stdout.isatty()):  # during a rerun, it is captured
             if now >= self._next_beat and rows:
                 self._next_beat = now + self._heartbeat
                 busy = [f"{name} on {where} for {clock}" for name, where, clock, _ in rows]

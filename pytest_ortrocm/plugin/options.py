@@ -88,8 +88,10 @@ def add(parser: pytest.Parser) -> None:
             group.addoption(flag(name), action=action, metavar=option.metavar, type=option.parse, help=option.help)
         if option.ini and option.metavar is None:
             parser.addini(f"rocm_{name}", option.help, type="bool", default=False)
+        elif option.ini and option.repeat:
+            parser.addini(f"rocm_{name}", option.help, type="linelist")
         elif option.ini:
-            parser.addini(f"rocm_{name}", option.help, type="linelist" if option.repeat else None)
+            parser.addini(f"rocm_{name}", option.help)
     parser.addini("rocm_preload", "The modules that marked tests preload, unless their marker says", type="args")
 
 

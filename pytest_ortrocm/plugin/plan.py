@@ -25,7 +25,7 @@ def show_plan(context: Context) -> None:
     writer = context.config.get_terminal_writer()
     for entry in context.entries:
         verdict, *details = _describe(context, entry)
-        writer.write(f"{context.config.cwd_relative_nodeid(entry.item.nodeid)}: ", bold=True)
+        writer.write(f"{context.typed_id(entry.item.nodeid)}: ", bold=True)
         writer.line("\n    ".join(printable(context.redact(line)) for line in (verdict, *details)))
     if not context.entries:
         writer.line("No suite or marked test is selected.")
@@ -48,7 +48,8 @@ def _describe(context: Context, entry: Entry) -> Iterator[str]:
 def _launch(context: Context, suite: Suite, placement: Placement, target: tuple[str, ...]) -> Iterator[str]:
     ranks, pool = suite.ranks_on(placement.gpus), ",".join(str(gpu.index) for gpu in placement.eligible)
     warm = "; warm" if suite.preload and not (context.option("cold") or context.slurm) else ""
-    yield f"{count(placement.gpus)}{f' out of {pool}' * bool(pool)}; {count(ranks, 'rank')} under {suite.launcher}{warm}"
+    gpus = count(placement.gpus) + f" out of {pool}" * bool(pool)
+    yield f"{gpus}; {count(ranks, 'rank')} under {suite.launcher}{warm}"
     if suite.kind == "pytest":
         words = [sys.executable, "-m", "pytest", *target, *suite.words]
     else:

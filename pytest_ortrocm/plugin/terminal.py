@@ -55,7 +55,7 @@ class Terminal:
         for case in facts.get("cases", ()):
             word, colour = _WORDS[case["outcome"]]
             terminal.ensure_newline()
-            terminal.write(f"  {config.cwd_relative_nodeid(report.nodeid)}::{case['name']} ")
+            terminal.write(f"  {self.context.typed_id(report.nodeid)}::{case['name']} ")
             terminal.write(word, **{colour: True})
             terminal.line(f" ({first_line(case['message'])})" if case["message"] else "")
 

@@ -16,6 +16,7 @@ from pytest_ortrocm.report.result import Problem
 from pytest_ortrocm.run.job import Job, Lease
 from pytest_ortrocm.run.kinds import KINDS
 from pytest_ortrocm.run.settings import Settings
+from pytest_ortrocm.run.supply import Skip
 from pytest_ortrocm.run.warm import Parents
 from pytest_ortrocm.schedule.policy import Request, Start, decide
 from pytest_ortrocm.spec.archive import Archive
@@ -231,6 +232,8 @@ class Engine:
             job.check()
             self._began(run)
             KINDS[job.suite.kind](Lease(job, run.start.gpus, hold.fds if hold else (), self.settings, self._parents))
+        except Skip as skip:
+            job.skip = skip
         except (InputError, OSError) as error:
             job.fail(Problem(str(error)))
         except Exception as error:

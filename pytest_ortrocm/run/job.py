@@ -17,7 +17,7 @@ from pytest_ortrocm.launch.parents import ParentGone
 from pytest_ortrocm.report.result import Case, Problem, Result
 from pytest_ortrocm.run.settings import Settings, read_grace
 from pytest_ortrocm.run.step import NO_LIMIT, Limit
-from pytest_ortrocm.run.supply import Placement
+from pytest_ortrocm.run.supply import Placement, Skip
 from pytest_ortrocm.run.warm import Parents
 from pytest_ortrocm.spec.archive import Archive
 from pytest_ortrocm.spec.suite import Suite
@@ -63,7 +63,8 @@ class Job:
     status: int | None = None  # the exit status of the first rank that failed
     held_on: bool = False  # see Launch
     stuck: bool = False
-    starved: bool = False
+    halted: bool = False  # no further launch may start
+    skip: Skip | None = None  # what a cluster gave it turned out not to suit it
     current: Launch | None = None
 
     @property
@@ -89,7 +90,7 @@ class Job:
         while self.batch and not self.batch.turns.empty():
             self.batch.turns.get()
         self.feed(None)
-        self.starved = True
+        self.halted = True
 
     def cancel(self) -> None:
         self.cancelled.set()
@@ -116,12 +117,7 @@ class Lease:
     def spent(self) -> bool:
         """Whether no further launch may start."""
         job = self.job
-        return (
-            job.cancelled.is_set()
-            or job.held_on
-            or job.starved
-            or job.result.duration >= (job.suite.timeout or math.inf)
-        )
+        return job.cancelled.is_set() or job.halted or job.result.duration >= (job.suite.timeout or math.inf)
 
     def limit(self) -> Limit:
         """The suite's ``timeout``. Only time in its launches counts."""
@@ -134,7 +130,12 @@ class Lease:
     def launch(self, program: Program, extras: Mapping[str, object] | None = None) -> Iterator[Launch]:
         job, settings = self.job, self.settings
         setup = self._setup(program, extras or {})
-        launch = settings.slurm.launch(setup, job) if settings.slurm else Launch(setup, job.cancelled)
+        if settings.slurm:
+            from pytest_ortrocm.cluster.slurm_launch import SlurmLaunch
+
+            launch: Launch = SlurmLaunch(setup, job.cancelled, settings.slurm, job.suite)
+        else:
+            launch = Launch(setup, job.cancelled)
         job.current = launch
         try:
             self._start(launch)
@@ -146,10 +147,10 @@ class Lease:
             job.result.duration += time.monotonic() - (launch.began or time.monotonic())
             job.result.slow_imports.update(launch.slow_imports)
             job.held_on, job.stuck = launch.held_on, launch.stuck
-        if launch.held_on:
-            for fault in launch.faults:
-                if not any(fault.message in problem.message for problem in job.result.problems):
-                    job.fail(fault)
+        for fault in launch.faults:
+            job.halted = True
+            if not any(fault.message in problem.message for problem in job.result.problems):
+                job.fail(fault)
 
     def _setup(self, program: Program, extras: Mapping[str, object]) -> Setup:
         job, suite, settings = self.job, self.job.suite, self.settings

@@ -160,7 +160,8 @@ class Step:
         status = max(self._statuses, key=abs, default=None)
         ended = "ended" if status is None else describe_status(status)
         verb = "finished" if any(launch.ranks[rank].started for rank in self._waiting) else "started"
-        return f"the launcher {launch.setup.launcher} {ended}, but {name_ranks(self._waiting, len(launch.ranks))} never {verb}"
+        ranks = name_ranks(self._waiting, len(launch.ranks))
+        return f"the launcher {launch.setup.launcher} {ended}, but {ranks} never {verb}"
 
     def _show_waiting(self) -> list[str]:
         world = len(self.launch.ranks)

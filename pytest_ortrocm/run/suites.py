@@ -95,7 +95,7 @@ class SuiteRun:
         width = self.choices.supply.at_once(self.placement) if self.placement.gpus else settings.limits.cpu_launches
         return int(min(width, settings.limits.launches))
 
-    def jobs(self, settings: Settings, deliver: Callable[[Result], None]) -> list[Job]:
+    def jobs(self, settings: Settings, deliver: Callable[[Result | Skip], object]) -> list[Job]:
         count, finished = self.shards(settings), set()
 
         def finish(job: Job) -> None:
@@ -104,7 +104,10 @@ class SuiteRun:
                 if len(finished) < count and not job.cancelled.is_set():
                     return
                 result = self._conclude([job for job in jobs if job in finished])
-            deliver(result)
+                skips = [job.skip for job in finished if job.skip]
+            if skips and result.launches:
+                result.problems.append(Problem(skips[0].reason))
+            deliver(skips[0] if skips and not result.launches else result)
 
         def shard(number: int) -> Job:
             name, folder = self.suite.name, self.folder

@@ -1,4 +1,4 @@
-"""The parents of a run: a bare one, and a checked warm one for each way of starting Python that ``preload`` asks for."""
+"""The parents of a run: a bare one, and a checked warm one for each ``preload`` and environment."""
 
 import itertools
 import threading
@@ -66,7 +66,7 @@ class Parents:
         width = 0 if setup.backend == "cpu" else len(setup.gpus)
         key = (modules, path, setup.cwd, setup.backend, width, frozenset(setup.env.items()))
         with self._lock:
-            slot = self._slots[key] = self._slots.pop(key, None) or _Slot()
+            slot = self._slots[key] = self._slots.pop(key, _Slot())
             spare = [old for old, other in self._slots.items() if other.parent and not other.lock.locked()]
             evicted = [self._slots.pop(old) for old in spare[:-MAX_PARENTS]]
         self._close(evicted)

@@ -97,7 +97,9 @@ def module_name(value: object) -> str:
 
 
 def _size(value: object) -> int:
-    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([MGT])(I?B?)", value.strip().upper()) if isinstance(value, str) else 0
+    found = (
+        re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([MGT])(I?B?)", value.strip().upper()) if isinstance(value, str) else None
+    )
     if not found:
         raise fields.expected('a size with its unit, such as "32GiB"', value)
     return int(float(found[1]) * (1000 if found[3] == "B" else 1024) ** (2 + "MGT".index(found[2])))

@@ -118,7 +118,7 @@ class _Run:
     def _read(self) -> None:
         for progress in self.ranks:
             progress.read()
-        self._order = list(max((progress.verdicts for progress in self.ranks), key=len))
+        self._order = list(max(self.ranks, key=lambda rank: len(rank.verdicts)).verdicts)
         while self._judged < len(self._order) and all(
             self._order[self._judged] in rank.verdicts for rank in self.ranks
         ):
@@ -131,11 +131,11 @@ class _Run:
         self.step.doing = "running this case" if name else "outside any test"
         for state in self.launch.ranks:
             # GoogleTest exits with 1 if a test failed. Only its report shows that it came to its end.
-            if state.status in (0, 1) and state.number not in self.reports:
-                if (report := read_report(_report(self.launch.setup.folder, state.number))) is not None:
-                    verdicts = {name: reported_verdict(entry) for name, entry in report}
-                    self.reports[state.number] = {name: verdict for name, verdict in verdicts.items() if verdict}
-                    self.step.done.add(state.number)
+            ended = state.status in (0, 1) and state.number not in self.reports
+            if ended and (report := read_report(_report(self.launch.setup.folder, state.number))) is not None:
+                verdicts = {name: reported_verdict(entry) for name, entry in report}
+                self.reports[state.number] = {name: verdict for name, verdict in verdicts.items() if verdict}
+                self.step.done.add(state.number)
 
     def _frontier(self) -> str | None:
         """The first test that some rank has begun and not all have finished."""

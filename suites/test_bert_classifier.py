@@ -3,6 +3,7 @@
 import copy
 import os
 
+import pytest
 import torch
 from harness import bert, toy
 from harness.proof import ort_runs
@@ -43,6 +44,7 @@ def fine_tune(model, data, unseen):
     return losses, (answers == unseen["labels"]).float().mean().item()
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning:transformers")
 def test_fine_tuning_tracks_pytorch(device):
     reference = classifier().to(device).train()
     data, unseen = [sentences(reference, ROWS, seed) for seed in range(STEPS)], sentences(reference, 64, STEPS)

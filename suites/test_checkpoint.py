@@ -50,6 +50,7 @@ def test_resuming_equals_never_stopping(device, world_size, shared_tmp_path):
     toy.assert_same_weights(resumed, toy.trained_by_pytorch(device, data))
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning:fairscale")
 def test_sharded_state_loads_on_half_the_ranks(device, world_size, shared_tmp_path):
     data = toy.batches(device, rows=4 * world_size)
     model = ORTModule(toy.network(device))

@@ -1,6 +1,7 @@
 """A Lightning module trains through ORTModule, and equals the plain one."""
 
 import lightning
+import pytest
 from harness import toy
 from harness.proof import ort_runs
 from lightning.pytorch.plugins.environments import LightningEnvironment
@@ -49,6 +50,7 @@ def fit(network, device):
     return trainer.callback_metrics["validation_loss"]
 
 
+@pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")  # tuning hints
 def test_equals_the_plain_module(device):
     model, reference = toy.network(device), toy.network(device)
 

@@ -3,13 +3,14 @@
 import math
 import os
 
-from harness.bert import Pretraining
+from harness.bert import Pretraining, without_deprecations
 from harness.proof import ort_runs
 from onnxruntime.training.ortmodule import ORTModule
 
 STEPS = 10
 
 
+@without_deprecations
 def test_recorded_batch_size_fits(device):
     # There is no PyTorch run beside this one: the batch may be one that only ORT has room for.
     with ort_runs(STEPS):

@@ -3,7 +3,6 @@
 import copy
 import os
 
-import pytest
 import torch
 from harness import bert, toy
 from harness.proof import ort_runs
@@ -44,7 +43,7 @@ def fine_tune(model, data, unseen):
     return losses, (answers == unseen["labels"]).float().mean().item()
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning:transformers")
+@bert.without_deprecations
 def test_fine_tuning_tracks_pytorch(device):
     reference = classifier().to(device).train()
     data, unseen = [sentences(reference, ROWS, seed) for seed in range(STEPS)], sentences(reference, 64, STEPS)

@@ -3,7 +3,7 @@
 import os
 
 from harness import toy
-from harness.bert import Pretraining
+from harness.bert import Pretraining, without_deprecations
 from harness.proof import ort_runs
 from onnxruntime.training.ortmodule import ORTModule
 
@@ -12,6 +12,7 @@ from pytest_ortrocm import record_metric
 STEPS, ROWS = 40, 8
 
 
+@without_deprecations
 def test_curve_follows_pytorch(device):
     learning_rate = float(os.environ["BERT_LEARNING_RATE"])
 

@@ -4,7 +4,7 @@ import statistics
 import time
 
 from harness import toy
-from harness.bert import Pretraining
+from harness.bert import Pretraining, without_deprecations
 from harness.proof import ort_runs
 from onnxruntime.training.ortmodule import ORTModule
 
@@ -24,6 +24,7 @@ def measure(training):
     return losses, ROWS / statistics.median(seconds)
 
 
+@without_deprecations
 def test_throughput(device):
     expected_losses, pytorch_speed = measure(Pretraining(device))
     with ort_runs(WARM_UP + STEPS):

@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 import torch
 from transformers import BertConfig, BertForMaskedLM
 
@@ -10,6 +11,9 @@ COMPARABLE = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "
 # Layers, width, vocabulary, and tokens in a sentence.
 SIZES = {"small": (2, 64, 256, 32), "base": (12, 768, 30522, 128), "large": (24, 1024, 30522, 128)}
 MASK, FIRST_WORD, WORDS = 103, 128, 64
+
+# ORTModule reads every attribute of the model that it wraps, deprecated ones too.
+without_deprecations = pytest.mark.filterwarnings("ignore::FutureWarning:transformers")
 
 
 def config(size):

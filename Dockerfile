@@ -7,13 +7,13 @@ ARG BASE_IMAGE=rocm/pytorch:rocm6.2_ubuntu22.04_py3.10_pytorch_release_2.3.0
 FROM ${BASE_IMAGE}
 
 # AMD lists Open MPI in this image; another base image gets Ubuntu's.
-# mpi4py is compiled against the one whose mpirun starts the ranks.
+# mpi4py is compiled against the one whose mpirun starts the ranks. DeepSpeed calls numactl in emulated runs.
 ENV PATH=${PATH}:/opt/ompi/bin \
     PIP_NO_CACHE_DIR=1
-RUN if ! command -v mpirun || ! command -v mpicc; then \
-        apt-get update && apt-get install -y --no-install-recommends openmpi-bin libopenmpi-dev \
-        && rm -rf /var/lib/apt/lists/*; \
-    fi \
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends numactl \
+    && (command -v mpicc || apt-get install -y --no-install-recommends openmpi-bin libopenmpi-dev) \
+    && rm -rf /var/lib/apt/lists/* \
     && MPICC="$(dirname "$(command -v mpirun)")/mpicc" python -m pip install --no-binary mpi4py mpi4py==4.1.2
 
 # The constraint keeps pip from replacing AMD's torch with a CUDA build.

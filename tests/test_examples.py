@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -93,10 +94,9 @@ def test_without_vars_every_suite_is_skipped_and_names_one(tree):
         assert f"--rocm-var {var}=" in items[name]["message"]
 
 
+@pytest.mark.skipif(not (find_spec("torch") and find_spec("onnxruntime")), reason="needs torch and ONNX Runtime")
 def test_with_a_checkout_scripts_run_and_those_without_their_data_skip(tree):
     items = run_example(tree, "--rocm-var", "ort=ort", "-m", "ddp or export_cache or poc or api")
-    if "onnxruntime" in items["ddp"]["message"] or "torch" in items["ddp"]["message"]:
-        pytest.skip(items["ddp"]["message"])
     ran = {name: (item["gpus"], item["ranks"]) for name, item in items.items() if item["outcome"] == "passed"}
     assert ran == {"ddp": (4, 1), "export_cache": (2, 2)}
     assert "--rocm-var mnist=" in items["poc"]["message"]

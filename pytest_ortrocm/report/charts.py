@@ -57,7 +57,7 @@ class Axis:
         """At most seven round values, spaced by one of ``units`` if any is wide enough."""
         least = (self.high - self.low) / 6
         power = 10.0 ** math.floor(math.log10(least))
-        step = next(unit for unit in (*units, power, 2 * power, 5 * power, 20 * power) if unit >= least)
+        step = next(unit for unit in (*units, power, 2 * power, 5 * power, 10 * power) if unit >= least)
         return [n * step for n in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import shlex
 import tempfile
@@ -63,6 +64,7 @@ class Context:
         self.markers = list(AUTOMATIC_MARKERS)  # those that we registered
         self.entries: list[Entry] = []  # the selected ones
         self.stopped_early: list[str] = []  # the launches that -x ended
+        self.first_submitted = math.inf  # when this pytest first had something to launch
         self._numbers = itertools.count(1)
         read_grace(os.environ)
         for name in ("gpus", "jobs", "heartbeat", "sku"):

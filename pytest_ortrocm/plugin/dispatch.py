@@ -1,6 +1,7 @@
 """Handing items to the engine, and their results back to pytest's thread."""
 
 import queue
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -37,6 +38,7 @@ class Dispatch:
 
     @cached_property
     def engine(self) -> Engine:
+        self.context.first_submitted = time.time()
         settings = replace(self.context.settings, stream=self.live.stream if self.live.streams else None)
         return Engine(
             settings,

@@ -97,9 +97,8 @@ class Records:
 
     def summary(self) -> Facts:
         launches, pool = self.launches(), len(self.context.supply.pool)
-        wall = (
-            max(launch["end"] for launch in launches) - min(launch["start"] for launch in launches) if launches else 0
-        )
+        start = min([self.context.first_submitted, *(launch["start"] for launch in launches)])
+        wall = max((launch["end"] - start for launch in launches), default=0.0)
         busy = sum((launch["end"] - launch["start"]) * len(launch["devices"]) for launch in launches)
         return {
             "gpu_utilisation": min(1.0, busy / (pool * wall)) if pool and wall and busy else None,

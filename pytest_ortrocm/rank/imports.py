@@ -25,7 +25,9 @@ def report_slow_imports(rank: Rank) -> None:
             seconds, slow = time.perf_counter() - start, nested.pop()
             # pytest itself loads test files, conftests and plugins, so what counts there is what they import.
             loader = getattr(sys.modules.get(name), "__loader__", None)
-            if seconds >= SLOW and loader and type(loader).__name__ != "AssertionRewritingHook":
+            if name.startswith("mpi4py"):
+                slow = {}  # its time goes into starting MPI, which cannot be done ahead
+            elif seconds >= SLOW and loader and type(loader).__name__ != "AssertionRewritingHook":
                 slow = {name: seconds}
             if nested:
                 nested[-1].update(slow)

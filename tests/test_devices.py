@@ -1,0 +1,188 @@
+"""Discovery, masks and the lock folder, without any launch."""
+
+import errno
+import json
+import os
+import random
+import stat
+import tarfile
+import time
+
+import pytest
+from harness import SHARED, needs_shared, write_topology
+
+from pytest_ortrocm.devices import kfd
+from pytest_ortrocm.devices.gpu import Gpu
+from pytest_ortrocm.devices.inventory import discover
+from pytest_ortrocm.devices.locks import WAITER_SILENCE, Hold, LockFolder, named_key
+from pytest_ortrocm.devices.masks import CUDA, HIP, ROCR, apply_masks, narrowed
+from pytest_ortrocm.errors import InputError
+
+
+def visible(gpus, env, **options):
+    masks = apply_masks(gpus, env, **options)
+    return [gpu.index for gpu in (masks[-1].kept if masks else gpus)]
+
+
+def some_gpus(number):
+    return [Gpu(index, f"k{index}", "gfx90a", "MI210", f"GPU-{0xA0 + index:x}{'0' * 14}") for index in range(number)]
+
+
+def found(root, **env):
+    return discover({"ORTROCM_SYSROOT": str(root), "PATH": str(root), **env})
+
+
+@pytest.mark.parametrize(
+    ("env", "kept", "cause"),
+    [
+        ({HIP: "3,1"}, [3, 1], ""),
+        ({HIP: "0, 1"}, [0], "no space"),
+        ({HIP: "1,1,2"}, [1, 2], "repeated"),
+        ({ROCR: "1,1,2"}, [1], "repeated"),
+        ({ROCR: " 0x2 , 01"}, [2, 1], ""),
+        ({ROCR: "0,,1"}, [], "stops the ROCm runtime"),
+        ({ROCR: "gpu-A2"}, [2], ""),
+        ({ROCR: "GPU-a"}, [], "more than one"),
+        ({HIP: "GPU-a"}, [0], ""),
+        ({HIP: '"2,3"'}, [2, 3], ""),
+        ({HIP: "", CUDA: "1"}, [], ""),
+        ({ROCR: "2,3", CUDA: "1"}, [3], ""),
+        ({ROCR: "2,3", HIP: "2,3"}, [], "both hold the same list"),
+        ({"GPU_DEVICE_ORDINAL": "1"}, [0, 1, 2, 3], ""),
+    ],
+)
+def test_masks_keep_what_the_runtime_keeps_and_name_what_they_lose(env, kept, cause):
+    assert visible(some_gpus(4), env) == kept
+    said = "".join(mask.cause for mask in apply_masks(some_gpus(4), env))
+    assert cause in said
+    assert bool(cause) == bool(said)
+
+
+@needs_shared
+def test_the_cases_read_from_the_runtimes_source():
+    cases = json.loads((SHARED / "visibility-cases.json").read_text())
+    assert len(cases) > 40
+    for case in cases:
+        uuids = case.get("uuids") or [Gpu.uuid] * case["gpus"]
+        gpus = [Gpu(index, "", "", "", uuid) for index, uuid in enumerate(uuids)]
+        assert visible(gpus, case["env"]) == ([] if case["visible"] == "init-error" else case["visible"]), case
+
+
+def test_a_childs_masks_resolve_to_exactly_its_lease():
+    rng, gpus = random.Random(1), some_gpus(8)
+    for _ in range(200):
+        lease = rng.sample(gpus, rng.randint(0, 8))
+        assert visible(gpus, narrowed("rocm", lease)) == [gpu.index for gpu in lease]
+        assert visible(gpus, narrowed("cuda", lease), nvidia=True) == [gpu.index for gpu in lease]
+        assert visible(gpus, narrowed("cpu", lease)) == []
+
+
+def test_nodes_count_in_numeric_order_and_give_their_model(tmp_path):
+    write_topology(tmp_path, 12, version=90008, device_id=0x738C, vram=34342961152)
+    inventory = found(tmp_path, HIP_VISIBLE_DEVICES="0,1")
+    assert [gpu.key for gpu in inventory.gpus] == [f"render{128 + index}" for index in range(12)]
+    assert {(gpu.arch, gpu.sku) for gpu in inventory.gpus} == {("gfx908", "MI100_32G")}
+    assert inventory.supply == "HIP_VISIBLE_DEVICES=0,1 exposes 2 of 12"
+
+
+def test_a_missing_device_file_moves_later_gpus_down(tmp_path):
+    write_topology(tmp_path, 3)
+    (tmp_path / "dev/dri/renderD129").unlink()
+    inventory = found(tmp_path)
+    assert [(gpu.index, gpu.key) for gpu in inventory.gpus] == [(0, "render128"), (1, "render130")]
+    assert "/dev/dri/renderD129 cannot be opened" in inventory.losses[0]
+
+
+@pytest.mark.parametrize(("device", "code", "left"), [("renderD129", errno.EACCES, 0), ("renderD129", errno.EPERM, 2), ("kfd", errno.EACCES, 0)])
+def test_a_refused_device_costs_what_it_costs_the_runtime(tmp_path, monkeypatch, device, code, left):
+    write_topology(tmp_path, 3)
+    refusal = OSError(code, os.strerror(code))  # root is never refused, so this stands in for the kernel
+    monkeypatch.setattr(kfd, "_try_open", lambda path: refusal if path.name == device else None)
+    inventory = found(tmp_path)
+    assert len(inventory.gpus) == left
+    assert ("group" in inventory.losses[0]) == (code == errno.EACCES)
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("name", "number", "uuids", "groups", "sku", "first"),
+    [("mi210-x8", 8, 8, 2, "MI210", "GPU-1901ead3a2ecd4a6"), ("mi308-cpx", 32, 8, 1, "MI308X_48G", "GPU-084cafeae17e7696")],
+)
+def test_real_topologies(tmp_path, name, number, uuids, groups, sku, first):
+    with tarfile.open(SHARED / f"kfd/{name}.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    (tmp_path / kfd.TOPOLOGY).parent.mkdir(parents=True)
+    (tmp_path / name / "nodes").rename(tmp_path / kfd.TOPOLOGY)
+    (tmp_path / "dev/dri").mkdir(parents=True)
+    for device in ("kfd", *(f"dri/renderD{minor}" for minor in range(128, 256))):
+        (tmp_path / "dev" / device).touch()
+    gpus = found(tmp_path).gpus
+    assert [len({getattr(gpu, key) for gpu in gpus}) for key in ("key", "uuid", "group")] == [number, uuids, groups]
+    assert (gpus[0].sku, gpus[0].uuid) == (sku, first)
+
+
+def test_nvidia_gpus_serve_where_there_is_no_amd_one(tmp_path):
+    rows = ["GPU-aa-1, 16160, 7.0, Tesla V100-SXM2-16GB", "GPU-bb-2, 81559, 9.0, NVIDIA H100 80GB HBM3"]
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\n" + "".join(f"echo '{row}'\n" for row in rows))
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    inventory = found(tmp_path, CUDA_VISIBLE_DEVICES="GPU-bb,0", HIP_VISIBLE_DEVICES="")
+    assert [(gpu.key, gpu.sku, gpu.arch) for gpu in inventory.visible] == [
+        ("GPU-bb-2", "H100_80G", "sm_90"),
+        ("GPU-aa-1", "V100_16G", "sm_70"),
+    ]
+    write_topology(tmp_path, 1)
+    assert found(tmp_path).backend == "rocm"
+
+
+def test_other_systems_find_no_gpu_and_say_so(tmp_path, monkeypatch):
+    write_topology(tmp_path, 1)
+    monkeypatch.setattr("sys.platform", "darwin")
+    assert (found(tmp_path).gpus, "Linux only" in found(tmp_path).losses[0]) == ((), True)
+
+
+@pytest.fixture
+def locks(tmp_path):
+    return LockFolder({"ORTROCM_LOCK_DIR": str(tmp_path / "locks")})
+
+
+def test_keys_are_taken_all_or_none(locks):
+    first = locks.take(["a", "b"], "first")
+    assert locks.take(["c", "b"], "second") == "b"
+    assert [(claim.keys, claim.owner.split()[0]) for claim in locks.claims()] == [({"a", "b"}, "first")]
+    assert isinstance(third := locks.take(["c"], "third"), Hold)
+    first.release()
+    third.release()
+    assert locks.claims() == []
+    assert isinstance(again := locks.take(["a", "b", "c"], "again"), Hold)
+    again.release()
+
+
+def test_the_folder_is_open_to_every_user_whatever_the_umask(locks):
+    before = os.umask(0o077)
+    try:
+        hold = locks.take([named_key("../port 12355")], "x")
+    finally:
+        os.umask(before)
+    assert stat.S_IMODE(locks.path.stat().st_mode) == 0o1777
+    assert [path.stat().st_mode & 0o044 for path in locks.path.iterdir()] == [0o044, 0o044]
+    hold.release()
+
+
+@pytest.mark.parametrize("plant", [lambda path, target: path.symlink_to(target), lambda path, _: os.mkfifo(path)])
+def test_what_is_planted_in_the_folder_is_neither_followed_nor_waited_for(locks, tmp_path, plant):
+    locks.take([], "x").release()
+    plant(locks.path / "a.lock", tmp_path / "victim")
+    plant(locks.path / "claim-x.json", tmp_path / "victim")
+    with pytest.raises(InputError, match=r"cannot lock .*a\.lock"):
+        locks.take(["a"], "x")
+    assert locks.claims() == []
+    assert not (tmp_path / "victim").exists()
+
+
+def test_a_waiter_that_has_gone_silent_reserves_nothing(locks):
+    ticket = locks.announce(["a"], "stopped", time.time(), waiting=True)
+    os.utime(ticket.claim, (0, time.time() - WAITER_SILENCE - 1))
+    assert locks.claims() == []
+    ticket.renew()
+    assert [claim.waiting for claim in locks.claims()] == [True]
+    ticket.release()

@@ -1,0 +1,95 @@
+"""GoogleTest suites, with a real binary."""
+
+import subprocess
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from harness import require
+
+SOURCE = Path(__file__).with_name("sample_gtest.cc")
+ORDINARY = {
+    "Plain.Passes": "passed",
+    "Plain.Fails": "failed",
+    "Plain.Skips": "skipped",
+    "Plain.Throws": "failed",
+    "Plain.DISABLED_Off": "skipped",
+    "PlainDeathTest.Dies": "passed",
+    "Typed/0.Halves": "failed",
+    "Typed/1.Halves": "passed",
+    "Small/Param.IsEven/0": "passed",
+    "Small/Param.IsEven/1": "failed",
+}
+MANY = "Many.WithANameLongEnoughToOverflowOneArgument"
+
+
+@pytest.fixture(scope="session")
+def binary(tmp_path_factory):
+    require(Path("/usr/include/gtest/gtest.h").exists(), "libgtest-dev")
+    path = tmp_path_factory.mktemp("gtest") / "sample"
+    subprocess.run(["c++", "-std=c++17", SOURCE, "-o", path, "-lgtest", "-pthread"], check=True)
+    return str(path)
+
+
+def cases(run, suite="it"):
+    return {name.partition("::")[2]: outcome for name, outcome in run.outcomes.items() if name.startswith(f"{suite}::")}
+
+
+def test_each_test_is_a_case_with_its_message_file_and_line(project, binary):
+    project.setenv("GTEST_FILTER", "Nothing.*")
+    project.setenv("GTEST_TOTAL_SHARDS", "9")
+    defaults = {"gtest": binary, "filter": "-Fault.*:Ranks.*:BadSetUp.*"}
+    project.manifest(defaults=defaults, it={}, silent={"env": {"SILENT": 1}})
+    run = project.run("-o", "junit_family=xunit1")
+    assert cases(run) == cases(run, "silent") == ORDINARY
+    line = next(n for n, text in enumerate(SOURCE.read_text().splitlines(), 1) if "bad sum" in text)
+    assert run.message("it::Plain.Fails") == "Expected equality of these values: 1 + 1 Which is: 2 3 bad sum"
+    assert f"{SOURCE}:{line}: Failure" in run.text("it::Plain.Fails")
+    assert [run.cases["it::Plain.Fails"].get(key) for key in ("file", "line")] == [str(SOURCE), str(line - 1)]
+    assert [run.message(f"it::Plain.{name}") for name in ("Skips", "DISABLED_Off")] == ["no device", "disabled"]
+    assert '"thrown"' in run.message("it::Plain.Throws")
+    assert cases(project.run("suites.toml::it::Small/Param.IsEven/0")) == {"Small/Param.IsEven/0": "passed"}
+
+
+def test_a_crash_or_hang_fails_the_running_test_and_the_rest_still_run(project, binary):
+    project.manifest(it={"gtest": binary, "filter": "Fault.*", "case_timeout": 1})
+    run = project.run()
+    assert list(cases(run).values()) == ["passed", "failed", "failed", "failed", "passed"]
+    assert run.message("it::Fault.Crashes") == "rank 0: killed by SIGABRT while running this case"
+    assert "about to crash" in run.text("it::Fault.Crashes")
+    assert "exited with code 0" in run.message("it::Fault.Exits")
+    assert run.message("it::Fault.Hangs") == "timed out after 1 s (case_timeout)"
+
+
+def test_failures_outside_any_test_and_empty_selections_fail_the_suite(project, binary):
+    project.manifest(
+        defaults={"gtest": binary},
+        failing={"filter": "BadSetUp.*"},
+        crashing={"filter": "BadSetUp.*:Many.*", "env": {"CRASH": 1, "MANY": 1}},
+        empty={"filter": "Nothing.*"},
+        other={"gtest": "/bin/true"},
+    )
+    run = project.run()
+    assert "failed outside any test" in run.message("failing")
+    assert "no set-up" in run.text("failing")
+    assert cases(run, "crashing") == {"BadSetUp.A": "error", "BadSetUp.B": "error", f"{MANY}0": "passed"}
+    assert run.message("empty") == "the filter 'Nothing.*' selects no test"
+    assert "is it a GoogleTest binary?" in run.message("other")
+
+
+def test_ranks_are_merged(project, binary):
+    project.manifest(it={"gtest": binary, "filter": "Ranks.*", "launcher": "mpirun", "ranks": 2})
+    run = project.run()
+    assert run.message("it::Ranks.OneFails").startswith("rank 1: Expected equality")
+    assert run.message("it::Ranks.OneSkips") == "the ranks disagree: rank 0 passed; rank 1 skipped"
+    assert cases(run)["Ranks.AllPass"] == "passed"
+
+
+def test_shards_and_5000_exclusions(project, binary):
+    project.write("excluded-tests.txt", "".join(f"{MANY}{n} \n" for n in range(0, 10000, 2)))
+    env = {"MANY": 10000, "NOTE": "notes"}
+    project.manifest(it={"gtest": binary, "filter": "Many.*", "gpus": 1, "shards": "auto", "env": env})
+    run = project.run("--rocm-emulate=3")
+    assert "= 1 passed in" in run.out
+    assert list(cases(run).items()) == [(f"{MANY}{n}", "passed" if n % 2 else "skipped") for n in range(10000)]
+    assert sorted(Counter((project.path / "notes").read_text().split()).values()) == [1666, 1667, 1667]

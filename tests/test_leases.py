@@ -1,0 +1,194 @@
+"""GPUs are never shared and never leaked: across runs, signals, and deaths of our own processes."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from harness import LAUNCHERS, alive, need_modules, wait_for
+
+STUBBORN = """
+def test_first(): pass
+def test_stays():
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    mark(f"rank-{RANK}")
+    forever()
+"""
+# Fails if any process that has left a mark is still there.
+NEXT = "assert not [path for path in HERE.glob('rank-*.mark') if os.path.exists(f'/proc/{path.read_text()}/cwd')]"
+
+
+def start_stubborn(project, launcher="mpirun", *args, preload=(), **options):
+    need_modules(*{"deepspeed": ["deepspeed"], "torchrun": ["torch"]}.get(launcher, []))
+    project.code("test_it.py", STUBBORN)
+    project.code("next.py", NEXT)
+    it = {"pytest": "test_it.py", "launcher": launcher, "gpus": 2, "preload": list(preload)}
+    project.manifest(it=it, next={"script": "next.py", "gpus": 1})
+    started = project.start("--rocm-emulate=2", *(args or ["-m", "it"]), **options)
+    return started, [project.await_mark(f"rank-{rank}") for rank in range(1 if launcher == "direct" else 2)]
+
+
+@pytest.mark.parametrize(("launcher", "number"), list(zip(LAUNCHERS, [signal.SIGINT, signal.SIGTERM] * 2, strict=True)))
+def test_an_interrupt_ends_the_ranks_and_reports_the_results_so_far(project, launcher, number):
+    started, ranks = start_stubborn(project, launcher, "--rocm-report=report", start_new_session=True)
+    os.killpg(started.process.pid, number)  # as a terminal does
+    run = started.finish()
+    assert not any(map(alive, ranks))
+    assert run.status == pytest.ExitCode.INTERRUPTED
+    assert run.outcomes == {"it": "failed", "it::test_first": "passed", "it::test_stays": "failed"}
+    assert run.message("it::test_stays") == "interrupted"
+    assert "in forever" in run.text("it::test_stays")
+    report = json.loads((project.path / "report/report.json").read_text())
+    assert (report["interrupted"], [item["outcome"] for item in report["items"]]) == (True, ["failed", "notrun"])
+
+
+@pytest.mark.parametrize(("launcher", "preload"), [*((name, []) for name in LAUNCHERS), ("mpirun", ["json"])])
+def test_when_pytest_is_killed_its_gpus_are_held_until_its_ranks_are_gone(project, launcher, preload):
+    first, ranks = start_stubborn(project, launcher, preload=preload)
+    second = project.start("--rocm-emulate=2", "-m", "next")
+    wait_for(lambda: "next is waiting" in second.out)
+    assert f"GPU 0, GPU 1 held by it (user {psutil.Process().username()}, pid {first.process.pid})" in second.out
+    first.process.kill()
+    wait_for(lambda: not any(map(alive, ranks)), "the ranks to end", 10)
+    assert second.finish().outcomes == {"next": "passed"}
+
+
+@pytest.mark.parametrize("preload", [[], ["json"]])
+@pytest.mark.parametrize("with_pytest", [False, True])
+def test_the_lease_outlasts_the_ranks_when_the_keeper_is_killed_too(project, preload, with_pytest):
+    first, ranks = start_stubborn(project, preload=preload)
+    second = project.start("--rocm-emulate=2", "-m", "next")
+    wait_for(lambda: "next is waiting" in second.out)
+    tmp = list((project.private / "tmp").glob("ortrocm-*"))
+    keeper = psutil.Process(ranks[0]).parents()[-len(psutil.Process(first.process.pid).parents()) - 3]
+    if with_pytest:
+        first.process.send_signal(signal.SIGSTOP)
+    keeper.kill()
+    if with_pytest:
+        first.process.kill()
+        shutil.rmtree(*tmp)  # nobody is left to do that
+    else:
+        assert "its keeper process was killed" in first.finish().message("it")
+    assert second.finish().outcomes == {"next": "passed"}
+    assert not any(map(alive, ranks))
+
+
+def test_a_process_that_cannot_be_killed_keeps_its_gpu_out_of_use(project):
+    freezer = Path(f"/sys/fs/cgroup/freezer/ortrocm-test-{os.getpid()}")
+    try:
+        freezer.mkdir()
+    except OSError:
+        pytest.skip("needs the freezer of cgroup v1, which holds back even SIGKILL")
+    try:
+        project.code("it.py", "import subprocess\nmark('child', subprocess.Popen(['sleep', '600']).pid)\nawait_mark('frozen')")
+        project.manifest(it={"script": "it.py", "gpus": 1}, next={"command": ["true"], "gpus": 1})
+        started = project.start("--rocm-emulate=1")
+        child = project.await_mark("child")
+        (freezer / "cgroup.procs").write_text(str(child))
+        (freezer / "freezer.state").write_text("FROZEN")
+        project.mark("frozen")
+        run = started.finish()
+        assert run.message("it").startswith(f"process {child} (sleep) cannot be killed")
+        assert "a process that cannot be killed holds emulated0" in run.message("next")
+        later = project.start("--rocm-emulate=1", "-m", "next")
+        wait_for(lambda: "next is waiting" in later.out)
+    finally:
+        (freezer / "freezer.state").write_text("THAWED")
+        wait_for(lambda: not (freezer / "cgroup.procs").read_text())
+        freezer.rmdir()
+    assert later.finish().status == 0
+
+
+def test_a_wide_suite_is_not_starved_by_another_runs_narrow_ones(project):
+    project.code("narrow.py", "mark(sys.argv[1], time.time())\nawait_mark('go')\ntime.sleep(0.05 * int(sys.argv[1][1:]) % 0.3)")
+    project.code("wide.py", "mark('wide', time.time())")
+    project.manifest("a", **{f"n{n}": {"script": "../narrow.py", "gpus": 1, "args": [f"n{n}"]} for n in range(12)})
+    project.manifest("b", wide={"script": "../wide.py", "gpus": 4, "launcher": "direct"})
+    narrow = project.start("--rocm-emulate=4", cwd="a")
+    project.await_mark("n3")
+    wide = project.start("--rocm-emulate=4", cwd="b")
+    wait_for(lambda: "wide is waiting" in wide.out)
+    project.mark("go")
+    assert narrow.finish().status == wide.finish().status == 0
+    # The narrow run had one suite in line before the wide one came.
+    assert sum(project.marked(f"n{n}") < project.marked("wide") for n in range(12)) <= 5
+
+
+def test_another_user_shares_the_lock_folder(project):
+    if os.geteuid():
+        pytest.skip("needs root, to become another user")
+    project.private.chmod(0o755)
+    project.code("it.py", "mark('held')\nawait_mark('go')")
+    project.manifest(it={"script": "it.py", "gpus": 1})
+    first = project.start("--rocm-emulate=1", umask=0o077)
+    project.await_mark("held")
+    other = """if True:
+        import os
+        from pytest_ortrocm.devices.locks import LockFolder
+        locks = LockFolder(os.environ)
+        os.setuid(65534)
+        print(locks.take(["emulated0"], "other"), *(claim.owner for claim in locks.claims()))
+        for claim in locks.claims():
+            locks.outlast(claim)
+        print(type(locks.take(["emulated0", "new"], "other")).__name__)
+    """
+    second = project.spawn(sys.executable, "-uc", other)
+    wait_for(lambda: f"emulated0 it (user root, pid {first.process.pid})" in second.out)
+    project.mark("go")
+    assert second.finish().out.endswith("Hold\n")
+    assert first.finish().status == project.run("--rocm-emulate=1").status == 0
+
+
+ALONE = """
+names = sys.argv[1:]
+for name in names:
+    os.mkdir(HERE / f"{name}.busy")  # fails if somebody else is inside
+time.sleep(0.2)
+for name in names:
+    os.rmdir(HERE / f"{name}.busy")
+"""
+
+
+def test_named_locks_exclusive_and_jobs_keep_launches_apart(project):
+    project.code("it.py", ALONE)
+    suites = {f"l{n}": {"locks": locks, "args": locks, "markers": ["locked"]} for n, locks in enumerate([["a", "b"], ["b", "a"]] * 2)}
+    project.manifest(defaults={"script": "it.py", "gpus": 1}, **suites)
+    runs = [project.start("--rocm-emulate=8") for _ in range(2)]
+    assert [run.finish().status for run in runs] == [0, 0]
+    project.manifest(defaults={"script": "it.py"}, x={"exclusive": True, "gpus": 1, "args": ["c", "g"]}, c={"args": ["c"]}, g={"gpus": 1, "args": ["g"]})
+    assert project.run("--rocm-emulate=8").status == 0
+    project.manifest(defaults={"script": "it.py", "args": ["one"]}, a={}, b={"gpus": 1}, c={"gpus": 1})
+    assert project.run("--rocm-emulate=8", "--rocm-jobs=1").status == 0
+
+
+@pytest.mark.parametrize("workers", [[], ["-n3"]])
+def test_dash_x_starts_nothing_new_and_ends_what_runs(project, workers):
+    project.use_plugins("xdist.plugin")
+    project.code("bad.py", "await_mark('long')\nsys.exit(1)")
+    project.code("long.py", "mark('long')\nforever()")
+    project.code("later.py", "mark('later')")
+    later = {} if workers else {"later": {"script": "later.py"}}
+    project.manifest(defaults={"gpus": 1}, bad={"script": "bad.py"}, long={"script": "long.py"}, **later)
+    began = time.monotonic()
+    run = project.run("--rocm-emulate=2", "-x", *workers)
+    assert time.monotonic() - began < 120
+    assert "1 failed" in run.out
+    assert workers or "Ended early:" in run.out
+    assert not alive(project.marked("long"))
+    assert project.marked("later") is None
+
+
+@pytest.mark.parametrize("workers", [[], ["-n3"]])
+def test_other_tests_never_run_beside_our_launches(project, workers):
+    project.use_plugins("xdist.plugin")
+    busy = "def busy(own, other):\n path = HERE / f'{own}-{os.getpid()}'\n path.touch()\n time.sleep(0.2)\n assert not list(HERE.glob(f'{other}-*'))\n path.unlink()\n"
+    project.code("it.py", busy + "busy('ours', 'plain')")
+    for name in ("a_test.py", "z_test.py"):
+        project.code(name, busy + "def test_a(): busy('plain', 'ours')\ndef test_b(): busy('plain', 'ours')")
+    project.manifest(defaults={"script": "it.py", "gpus": 1}, a={}, b={}, c={}, d={})
+    assert "= 8 passed" in project.run("--rocm-emulate=2", *workers).out

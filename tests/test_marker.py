@@ -1,0 +1,223 @@
+"""``@pytest.mark.rocm``."""
+
+import textwrap
+
+import pytest
+from harness import need_modules, wait_for
+
+
+def write(project, code, name="test_it.py"):
+    project.code(name, "import pytest\n" + textwrap.dedent(code))
+
+
+def test_marked_tests_are_ordinary_items(project):
+    project.write("pytest.ini", "[pytest]\nfilterwarnings = error::FutureWarning\njunit_logging = all\njunit_family = xunit1")
+    project.write("conftest.py", "def pytest_addoption(parser): parser.addoption('--size', type=int)")
+    write(
+        project,
+        """
+        import logging, unittest, warnings
+        pytestmark = pytest.mark.rocm(gpus=2, launcher="mpirun")
+
+        @pytest.fixture(scope="module", autouse=True)
+        def once():
+            with open(HERE / "fixture.log", "a") as log:
+                print(RANK, file=log)
+        @pytest.fixture
+        def device(): return "mine"
+        @pytest.fixture
+        def bad_setup(): raise OSError("no set-up")
+        @pytest.fixture
+        def bad_teardown():
+            yield
+            raise OSError("no teardown")
+
+        def test_options(request, device, rank, world_size):
+            assert (request.config.getoption("size"), device, rank, world_size) == (3, "mine", RANK, 2)
+        def test_talks(record_property, rank):
+            record_property("speed", 5)
+            warnings.warn(type("Custom", (UserWarning,), {})("careful"))
+            print("out of", rank)
+            print("err", file=sys.stderr)
+            logging.warning("logged")
+        def test_ini(): warnings.warn("soon", FutureWarning)
+        def test_shared(shared_tmp_path, rank):
+            (shared_tmp_path / str(rank)).touch()
+            mark(f"shared-{rank}")
+            await_mark("shared-0", "shared-1")
+            assert sorted(path.name for path in shared_tmp_path.iterdir()) == ["0", "1"]
+        @pytest.mark.parametrize("text", ["a b", "é,'\\"::x"])
+        class TestClass:
+            def test_id(self, text): pass
+        class TestUnit(unittest.TestCase):
+            def setUp(self): assert RANK >= 0
+            def test_unit(self): pass
+        def test_skip(): pytest.skip("inside")
+        @pytest.mark.xfail(raises=KeyError, strict=True)
+        def test_xfail(rank): {0: 1}[rank]
+        @pytest.mark.xfail(raises=KeyError)
+        def test_wrong_error(): raise ValueError
+        @pytest.mark.xfail
+        def test_xpass(): pass
+        @pytest.mark.xfail(strict=True)
+        def test_strict(): pass
+        def test_setup(bad_setup): pass
+        def test_teardown(bad_teardown): pass
+        """,
+    )
+    run = project.run("--rocm-emulate=2", "--size=3", "-rs", "-k", "not test_xfail")
+    assert "3 failed, 7 passed, 1 skipped, 1 deselected, 1 xpassed, 1 warning, 2 errors" in run.out
+    assert {name for name, outcome in run.outcomes.items() if outcome == "failed"} == {"test_ini", "test_wrong_error", "test_strict"}
+    assert sorted((project.path / "fixture.log").read_text().split()) == ["0", "1"]
+    assert "UserWarning: Custom: careful" in run.out
+    assert "test_it.py:" in next(line for line in run.out.splitlines() if line.endswith(": inside"))
+    talks = run.cases["test_talks"]
+    assert [(entry.get("name"), entry.get("value")) for entry in talks.iter("property")] == [("speed", "5")]
+    assert "[rank 0]\nout of 0\n[rank 1]\nout of 1" in talks.find("system-out").text
+    assert "logged" in talks.find("system-out").text
+    assert "[all 2 ranks]\nerr" in talks.find("system-err").text
+    assert "1 xfailed" in project.run("--rocm-emulate=2", "-k", "test_xfail").out
+    assert set(project.run("--rocm-emulate=2", "--lf").outcomes) == {"test_ini", "test_wrong_error", "test_strict", "test_setup", "test_teardown"}
+
+
+@pytest.mark.parametrize("workers", [[], ["-n1"]])
+def test_a_crash_or_hang_fails_that_test_alone(project, workers):
+    project.use_plugins("xdist.plugin")
+    write(
+        project,
+        """
+        pytestmark = pytest.mark.rocm
+        def test_1(): pass
+        @pytest.mark.xfail
+        def test_2(): os.kill(os.getpid(), signal.SIGSEGV)
+        def test_3(): pass
+        @pytest.mark.rocm(timeout=1)
+        def test_4(): forever()
+        def test_5(): pass
+        def test_6(): __import__("atexit").register(os._exit, 3)
+        """,
+    )
+    run = project.run("--rocm-emulate=1", *workers)
+    assert list(run.outcomes.values()) == ["passed", "failed"] * 3
+    assert "killed by SIGSEGV" in run.message("test_2")
+    assert run.message("test_4") == "timed out after 1 s (timeout)"
+    assert "exited with code 3" in run.message("test_6")
+
+
+def test_results_appear_as_each_test_finishes_and_dash_x_stops_the_batch(project):
+    write(project, "pytestmark = pytest.mark.rocm\ndef test_1(): pass\ndef test_2(): await_mark('go'); 1 / 0\ndef test_3(): mark('ran')")
+    started = project.start("--rocm-emulate=1", "-xv")
+    wait_for(lambda: "test_1 PASSED" in started.out)
+    project.mark("go")
+    assert started.finish().outcomes == {"test_1": "passed", "test_2": "failed"}
+    assert project.marked("ran") is None
+
+
+def test_the_closest_mark_wins_and_equal_requirements_share_a_launch(project):
+    write(
+        project,
+        """
+        pytestmark = pytest.mark.rocm(launcher="direct", env={"A": "module", "B": "module"})
+        def note(name): mark(name, [os.getpid(), *(os.environ[key] for key in ("A", "B", "ORTROCM_DEVICES"))])
+        def test_a(): note("a")
+        @pytest.mark.rocm(gpus=3, env={"B": "function"})
+        @pytest.mark.parametrize("name", ["b", pytest.param("c", marks=pytest.mark.rocm(gpus=2)), pytest.param("x", marks=pytest.mark.rocm(gpus=8))])
+        def test_b(name): note(name)
+        @pytest.mark.rocm(isolate=True)
+        def test_d(): note("d")
+        def test_e(): note("e")
+        def test_excluded(): assert 0
+        """,
+    )
+    project.write("excluded-tests.txt", "test_it.py::test_excluded")
+    run = project.run("--rocm-emulate=4")
+    assert (run.status, run.message("test_b[x]")) == (0, "needs 8 GPUs; --rocm-emulate provides 4")
+    assert project.marked("a") == project.marked("e")
+    assert project.marked("a")[0] != project.marked("d")[0]
+    assert project.marked("b")[1:3] == ["module", "function"]
+    assert [len(project.marked(name)[3].split(",")) for name in "abc"] == [1, 3, 2]
+    assert "3/7 tests collected" in project.run("--co", "-q", "-m", "multi_gpu and direct", "--strict-markers").out
+
+
+@pytest.mark.parametrize("workers", [[], ["-n2"]])
+def test_a_large_batch_is_divided_but_not_into_single_tests(project, workers):
+    project.use_plugins("xdist.plugin")
+    write(
+        project,
+        """
+        @pytest.mark.parametrize("n", [pytest.param(n, marks=pytest.mark.rocm(env={"ODD": n % 2})) for n in range(200)])
+        def test_a(n): mark(n, [os.getpid(), os.environ["ORTROCM_DEVICES"]])
+        """,
+    )
+    run = project.run("--rocm-emulate=8", *workers)
+    assert "200 passed" in run.out
+    assert "This run was emulated" in run.out
+    pids, devices = map(set, zip(*map(project.marked, range(200)), strict=True))
+    assert len(pids) <= 8
+    assert workers or len(devices) == 8
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [
+        ("gpu=2", "test_it.py::test_a: @pytest.mark.rocm: unknown key 'gpu'; did you mean 'gpus'?"),
+        ("2", "takes keyword arguments only"),
+        ("gpus=2", "key 'launcher' is needed"),
+        ("isolate='yes'", "key 'isolate': expected true or false"),
+    ],
+)
+def test_a_wrong_argument_is_a_collection_error(project, arguments, error):
+    write(project, f"@pytest.mark.rocm({arguments})\ndef test_a(): pass")
+    run = project.run()
+    assert (run.status, error in run.out, "Traceback" in run.out) == (pytest.ExitCode.INTERRUPTED, True, False)
+
+
+def test_a_test_that_its_ranks_cannot_find_fails(project):
+    write(project, "@pytest.mark.rocm(gpus=0)\n@pytest.mark.parametrize('n', [os.getpid()])\ndef test_a(n): pass")
+    write(project, "assert RANK < 0, 'only here'\n@pytest.mark.rocm(gpus=0)\ndef test_b(): pass", "test_import.py")
+    assert "the ranks did not collect it" in project.run("test_it.py").out
+    assert "only here" in project.run("test_import.py").message("test_b")
+
+
+def test_a_marked_test_inside_a_smaller_suite_does_not_pass(project):
+    write(project, "@pytest.mark.rocm(gpus=2, launcher='mpirun')\ndef test_a(): pass\n@pytest.mark.rocm\ndef test_b(): pass")
+    project.manifest(it={"pytest": "test_it.py", "gpus": 1})
+    run = project.run("--rocm-emulate=2")
+    assert run.outcomes == {"it": "failed", "it::test_a": "failed", "it::test_b": "passed"}
+    assert "asks for gpus=2, but its suite has 1" in run.message("it::test_a")
+
+
+def test_debuggers_fail_at_once_with_advice(project):
+    write(project, "pytestmark = pytest.mark.rocm(gpus=0)\ndef test_a(): breakpoint()\ndef test_b(): __import__('pdb').set_trace()")
+    run = project.run()
+    assert all("a debugger cannot run here" in run.message(name) for name in ("test_a", "test_b"))
+    refused = project.run("--pdb")
+    assert (refused.status, "a debugger cannot run here" in refused.out) == (pytest.ExitCode.USAGE_ERROR, True)
+
+
+def test_the_process_group_is_set_up_and_torn_down_around_the_tests_that_want_it(project):
+    need_modules("torch")
+    project.write("pytest.ini", "[pytest]\nrocm_preload = torch, torch.distributed.run")
+    write(
+        project,
+        """
+        pytestmark = pytest.mark.rocm(gpus=2, launcher="torchrun")
+        def reduce(device="cpu"):
+            import torch
+            total = torch.ones(1, device=device)
+            torch.distributed.all_reduce(total)
+            assert total.item() == 2
+            return torch.distributed
+        def test_warm(): assert "torch" in sys.modules
+        def test_a(process_group, device): assert reduce(device).get_backend(process_group) == "gloo"
+        def test_destroys(process_group): reduce().destroy_process_group()
+        def test_b(process_group): reduce()
+        def test_own_group():
+            sys.modules["torch"].distributed.init_process_group("gloo")
+            reduce().destroy_process_group()
+        def test_mpi(mpi_comm): pass
+        """,
+    )
+    run = project.run("--rocm-emulate=2")
+    assert "5 passed, 1 error" in run.out
+    assert "mpi_comm needs the launcher mpirun" in run.text("test_mpi")

@@ -178,7 +178,9 @@ class Project:
             return json.dumps(value, ensure_ascii=False)
 
         sections = {"defaults": defaults or {}, **{f"suites.{name}": keys for name, keys in suites.items()}}
-        lines = [f"[{title}]\n" + "".join(f"{k} = {toml(v)}\n" for k, v in keys.items()) for title, keys in sections.items()]
+        lines = [
+            f"[{title}]\n" + "".join(f"{k} = {toml(v)}\n" for k, v in keys.items()) for title, keys in sections.items()
+        ]
         return self.write(f"{place}/suites.toml", "\n".join([*lines, textwrap.dedent(tables)]))
 
     def gpus(self, number=8, **details):

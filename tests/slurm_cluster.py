@@ -92,7 +92,9 @@ def running_cluster():
         (home / "munge.key").chmod(0o600)
         host = socket.gethostname().partition(".")[0]
         (home / "slurm.conf").write_text(CONFIGURATION.format(home=home, host=host, ports=_free_ports(3)))
-        (home / "gres.conf").write_text("".join(f"NodeName={node} Name=gpu File={home}/{node}gpu[0-1]\n" for node in NODES))
+        (home / "gres.conf").write_text(
+            "".join(f"NodeName={node} Name=gpu File={home}/{node}gpu[0-1]\n" for node in NODES)
+        )
         for number in range(4):
             os.mknod(home / f"{NODES[number // 2]}gpu{number % 2}", stat.S_IFCHR | 0o666, os.makedev(240, number))
         cluster = Cluster(home)

@@ -12,8 +12,25 @@ from harness import alive, need_modules, require, wait_for
 
 def test_exec_runs_under_a_lease_and_returns_the_exit_code(project):
     project.gpus(4)
-    project.code("dir/it.py", "print(RANK, os.environ['ROCR_VISIBLE_DEVICES'], os.environ['K'], sys.argv[1:], sys.prefix)\nsys.exit(3 * RANK)")
-    run = project.cli("exec", "--gpus", 2, "--launcher", "mpirun", "--cwd", "dir", "--env", "K=a=b {c}", "--", "python", "it.py", "x y")
+    project.code(
+        "dir/it.py",
+        "print(RANK, os.environ['ROCR_VISIBLE_DEVICES'], os.environ['K'], sys.argv[1:], sys.prefix)\nsys.exit(3 * RANK)",
+    )
+    run = project.cli(
+        "exec",
+        "--gpus",
+        2,
+        "--launcher",
+        "mpirun",
+        "--cwd",
+        "dir",
+        "--env",
+        "K=a=b {c}",
+        "--",
+        "python",
+        "it.py",
+        "x y",
+    )
     assert run.status == 3
     assert all(f"{rank} 0,1 a=b {{c}} ['x y'] {sys.prefix}" in run.out for rank in "01")
     assert "ortrocm exec: rank 1: exited with code 3" in run.out
@@ -57,7 +74,9 @@ def test_exec_takes_turns_with_test_runs_and_cleans_up(project):
 
 
 def test_plan_shows_commands_and_reasons_and_runs_nothing(project):
-    project.manifest(defaults={"command": ["touch", "a b"], "launcher": "mpirun"}, fits={"gpus": 2}, wide={"gpus": 4}, other={})
+    project.manifest(
+        defaults={"command": ["touch", "a b"], "launcher": "mpirun"}, fits={"gpus": 2}, wide={"gpus": 4}, other={}
+    )
     run = project.cli("plan", "--rocm-emulate=2", "-m", "gpu")
     assert "suites.toml::fits: 2 GPUs out of 0,1; 2 ranks under mpirun" in run.out
     assert "-n 2 touch 'a b'" in run.out
@@ -95,5 +114,11 @@ def test_doctor_check_reduces_under_each_launcher(project):
     need_modules("torch", "deepspeed", "mpi4py", "onnxruntime")
     document = json.loads(project.cli("doctor", "--check", "--json", "--emulate=2").out)
     statuses = {check["name"]: check["status"] for check in document["checks"]}
-    wanted = ["torch", "onnxruntime", "ORTModule", "mpi4py", *(f"all-reduce {name}" for name in ("mpirun", "deepspeed", "torchrun"))]
+    wanted = [
+        "torch",
+        "onnxruntime",
+        "ORTModule",
+        "mpi4py",
+        *(f"all-reduce {name}" for name in ("mpirun", "deepspeed", "torchrun")),
+    ]
     assert [statuses[name] for name in wanted] == ["ok"] * len(wanted)

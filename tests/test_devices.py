@@ -93,7 +93,10 @@ def test_a_missing_device_file_moves_later_gpus_down(tmp_path):
     assert "/dev/dri/renderD129 cannot be opened" in inventory.losses[0]
 
 
-@pytest.mark.parametrize(("device", "code", "left"), [("renderD129", errno.EACCES, 0), ("renderD129", errno.EPERM, 2), ("kfd", errno.EACCES, 0)])
+@pytest.mark.parametrize(
+    ("device", "code", "left"),
+    [("renderD129", errno.EACCES, 0), ("renderD129", errno.EPERM, 2), ("kfd", errno.EACCES, 0)],
+)
 def test_a_refused_device_costs_what_it_costs_the_runtime(tmp_path, monkeypatch, device, code, left):
     write_topology(tmp_path, 3)
     refusal = OSError(code, os.strerror(code))  # root is never refused, so this stands in for the kernel
@@ -106,7 +109,10 @@ def test_a_refused_device_costs_what_it_costs_the_runtime(tmp_path, monkeypatch,
 @needs_shared
 @pytest.mark.parametrize(
     ("name", "number", "uuids", "groups", "sku", "first"),
-    [("mi210-x8", 8, 8, 2, "MI210", "GPU-1901ead3a2ecd4a6"), ("mi308-cpx", 32, 8, 1, "MI308X_48G", "GPU-084cafeae17e7696")],
+    [
+        ("mi210-x8", 8, 8, 2, "MI210", "GPU-1901ead3a2ecd4a6"),
+        ("mi308-cpx", 32, 8, 1, "MI308X_48G", "GPU-084cafeae17e7696"),
+    ],
 )
 def test_real_topologies(tmp_path, name, number, uuids, groups, sku, first):
     with tarfile.open(SHARED / f"kfd/{name}.tar.gz") as archive:

@@ -14,10 +14,15 @@ def all_plugins(project):
 
 
 def test_xdist_gives_the_same_results_from_one_capped_pool(project):
-    project.code("it.py", "gpu = HERE / f\"gpu-{os.environ['ORTROCM_DEVICES']}\"\ngpu.mkdir()\ntime.sleep(0.2)\ngpu.rmdir()\nmark(gpu.name)")
+    project.code(
+        "it.py",
+        "gpu = HERE / f\"gpu-{os.environ['ORTROCM_DEVICES']}\"\ngpu.mkdir()\ntime.sleep(0.2)\ngpu.rmdir()\nmark(gpu.name)",
+    )
     project.write("test_it.py", "def test_a(): pass\ndef test_b(): assert 0")
     suites = {f"s{n}": {"script": "it.py"} for n in range(8)}
-    project.manifest(defaults={"gpus": 1}, cases={"pytest": "test_it.py"}, wide={**OK, "gpus": 4, "launcher": "direct"}, **suites)
+    project.manifest(
+        defaults={"gpus": 1}, cases={"pytest": "test_it.py"}, wide={**OK, "gpus": 4, "launcher": "direct"}, **suites
+    )
     runs = [project.run("--rocm-emulate=8", "--rocm-gpus=2", "-v", *workers) for workers in ([], ["-n4"])]
     assert runs[0].outcomes == runs[1].outcomes
     assert "1 failed, 8 passed, 1 skipped" in runs[1].out
@@ -87,7 +92,10 @@ def test_a_rerun_is_a_new_launch(project, more):
                 assert len(set((HERE / name).read_text().split())) == 2
         """
     project.code("test_it.py", flaky + "def test_a(): flaky('suite')")
-    project.code("test_marked.py", flaky + "pytestmark = pytest.mark.rocm\n        def test_b(): flaky('marked')\n        def test_c(): pass")
+    project.code(
+        "test_marked.py",
+        flaky + "pytestmark = pytest.mark.rocm\n        def test_b(): flaky('marked')\n        def test_c(): pass",
+    )
     project.manifest(it={"pytest": "test_it.py", "gpus": 1})
     run = project.run("--rocm-emulate=1", "--reruns=2", *more)
     assert "3 passed, 2 rerun" in run.out
@@ -96,10 +104,17 @@ def test_a_rerun_is_a_new_launch(project, more):
 
 @pytest.mark.parametrize("more", [[], ["--rocm-cold"], ["-n2"]])
 def test_coverage_is_combined_over_the_ranks(project, more):
-    project.write("lib/__init__.py", "def pick(rank):\n    if rank:\n        return 1\n    return 0\ndef other():\n    return 2\ndef unused():\n    return 3")
+    project.write(
+        "lib/__init__.py",
+        "def pick(rank):\n    if rank:\n        return 1\n    return 0\ndef other():\n    return 2\ndef unused():\n    return 3",
+    )
     project.write("test_it.py", "import lib\ndef test_a(rank): assert lib.pick(rank) == rank")
     project.write("it.py", "import lib; lib.other()")
-    project.manifest(defaults={"preload": ["lib"]}, cases={"pytest": "test_it.py", "launcher": "mpirun", "ranks": 2}, script={"script": "it.py"})
+    project.manifest(
+        defaults={"preload": ["lib"]},
+        cases={"pytest": "test_it.py", "launcher": "mpirun", "ranks": 2},
+        script={"script": "it.py"},
+    )
     run = project.run("--cov=lib", "--cov-report=json", *more)
     assert (run.status, "ran cold" in run.out) == (0, False)
     assert json.loads((project.path / "coverage.json").read_text())["files"]["lib/__init__.py"]["missing_lines"] == [8]
@@ -111,7 +126,15 @@ def test_every_item_runs_in_exactly_one_shard(project):
 
     def shards(*args):
         runs = [project.run("--rocm-emulate=2", f"--rocm-shard={n}/2", *args) for n in (1, 2)]
-        assert sorted(name for run in runs for name in run.outcomes) == ["long", "s0", "s1", "s2", "s3", "test_a", "test_b"]
+        assert sorted(name for run in runs for name in run.outcomes) == [
+            "long",
+            "s0",
+            "s1",
+            "s2",
+            "s3",
+            "test_a",
+            "test_b",
+        ]
         return [list(run.outcomes) for run in runs]
 
     assert [len(shard) for shard in shards("--rocm-durations=d.json", "--rocm-write-durations=new.json")] == [4, 3]

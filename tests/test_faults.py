@@ -196,7 +196,10 @@ def test_an_unsound_exit_fails_the_suite(project, code, message):
 
 
 SCRIPTS = {
-    "raises": ("from mpi4py import MPI\nassert RANK == 0, 'why'\nMPI.COMM_WORLD.barrier()", "rank 1: AssertionError: why"),
+    "raises": (
+        "from mpi4py import MPI\nassert RANK == 0, 'why'\nMPI.COMM_WORLD.barrier()",
+        "rank 1: AssertionError: why",
+    ),
     "exits": ("sys.exit(7) if RANK else forever()", "rank 1: exited with code 7"),
     "aborts": ("os.abort() if RANK else forever()", "rank 1: killed by SIGABRT"),
     "slips_away": ("RANK and os._exit(0)", "rank 0 ran to the end; rank 1 left through os._exit(0)"),
@@ -219,7 +222,10 @@ def test_scripts_fail_by_each_ranks_own_end(project):
     ("body", "message"),
     [
         ("exit 0", "the launcher mpirun exited with code 0, but all 2 ranks never started"),
-        ('"$REAL" "$@"; echo bad news; exit 9', "the launcher mpirun exited with code 9, after every rank had finished"),
+        (
+            '"$REAL" "$@"; echo bad news; exit 9',
+            "the launcher mpirun exited with code 9, after every rank had finished",
+        ),
     ],
 )
 def test_the_launchers_exit_code_is_needed_but_not_enough(project, body, message):

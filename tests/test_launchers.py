@@ -67,7 +67,10 @@ def test_ranks_without_real_gpus_can_reach_none(project):
     need_modules("deepspeed")
     project.gpus(2)
     project.code("it.py", "mark(sys.argv[-1], dict(os.environ))")
-    project.manifest(it={"script": "it.py", "gpus": 1, "launcher": "deepspeed", "args": ["it"]}, cpu={"script": "it.py", "args": ["cpu"]})
+    project.manifest(
+        it={"script": "it.py", "gpus": 1, "launcher": "deepspeed", "args": ["it"]},
+        cpu={"script": "it.py", "args": ["cpu"]},
+    )
     assert project.run("-m", "it", "--rocm-emulate=1").status == project.run("-m", "cpu").status == 0
     for env in map(project.marked, ("it", "cpu")):
         assert [env[f"{layer}_VISIBLE_DEVICES"] for layer in ("ROCR", "HIP", "CUDA")] == ["-1"] * 3
@@ -79,7 +82,12 @@ def test_a_rank_whose_torch_cannot_see_its_gpus_fails(project):
     need_modules("torch")
     project.gpus(3)
     project.write("test_it.py", "import torch\ndef test_a(): pass")
-    project.manifest(defaults={"gpus": 1}, cases={"pytest": "test_it.py"}, script={"script": "test_it.py"}, warm={"script": "test_it.py", "preload": ["torch"]})
+    project.manifest(
+        defaults={"gpus": 1},
+        cases={"pytest": "test_it.py"},
+        script={"script": "test_it.py"},
+        warm={"script": "test_it.py", "preload": ["torch"]},
+    )
     run = project.run()
     for name in ("cases::test_a", "script", "warm"):
         assert "holds 1 GPU, but torch" in run.message(name)
@@ -96,7 +104,9 @@ def test_debians_open_mpi_4_and_mpich(project, mpi, library, warmth):
     (link := project.path / library.replace("mpich", "mpi")).symlink_to(next(Path("/usr/lib").glob(f"*/{library}")))
     project.setenv("MPI4PY_LIBMPI", str(link))
     project.setenv("LD_LIBRARY_PATH", str(project.path))
-    project.write("test_it.py", "def test_a(mpi_comm, rank): assert (mpi_comm.rank, mpi_comm.allreduce(1)) == (rank, 3)")
+    project.write(
+        "test_it.py", "def test_a(mpi_comm, rank): assert (mpi_comm.rank, mpi_comm.allreduce(1)) == (rank, 3)"
+    )
     project.manifest(it={"pytest": "test_it.py", "launcher": "mpirun", "gpus": 3, "preload": ["json"]})
     run = project.run("--rocm-emulate=3", *warmth)
     assert (run.status, "ran cold" in run.out) == (0, False)
@@ -128,7 +138,10 @@ def test_eight_mpiruns_start_at_once_beside_a_taken_port_and_a_conftest_that_sta
         """,
     )
     cores = str(sorted(os.sched_getaffinity(0)))
-    project.manifest(defaults={"script": "it.py", "launcher": "mpirun", "gpus": 2}, **{f"s{n}": {"args": [n, cores]} for n in range(8)})
+    project.manifest(
+        defaults={"script": "it.py", "launcher": "mpirun", "gpus": 2},
+        **{f"s{n}": {"args": [n, cores]} for n in range(8)},
+    )
     with socket.socket() as taken:
         with contextlib.suppress(OSError):
             taken.bind(("127.0.0.1", 29500))
@@ -142,7 +155,14 @@ def test_a_pytest_that_is_a_rank_explains_and_launches_nothing(project, launcher
     project.manifest(it={"script": "it.py"})
     outer = {
         "mpirun": [os.path.join(sys.prefix, "bin/mpirun"), "--allow-run-as-root", "-n", "1"],
-        "torchrun": [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--no-python"],
+        "torchrun": [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            "--no-python",
+        ],
     }
     run = project.run(before=outer[launcher])
     assert f"this pytest is itself a rank of {launcher}" in run.message("it")

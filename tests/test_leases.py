@@ -85,7 +85,9 @@ def test_a_process_that_cannot_be_killed_keeps_its_gpu_out_of_use(project):
     except OSError:
         pytest.skip("needs the freezer of cgroup v1, which holds back even SIGKILL")
     try:
-        project.code("it.py", "import subprocess\nmark('child', subprocess.Popen(['sleep', '600']).pid)\nawait_mark('frozen')")
+        project.code(
+            "it.py", "import subprocess\nmark('child', subprocess.Popen(['sleep', '600']).pid)\nawait_mark('frozen')"
+        )
         project.manifest(it={"script": "it.py", "gpus": 1}, next={"command": ["true"], "gpus": 1})
         started = project.start("--rocm-emulate=1")
         child = project.await_mark("child")
@@ -105,7 +107,9 @@ def test_a_process_that_cannot_be_killed_keeps_its_gpu_out_of_use(project):
 
 
 def test_a_wide_suite_is_not_starved_by_another_runs_narrow_ones(project):
-    project.code("narrow.py", "mark(sys.argv[1], time.time())\nawait_mark('go')\ntime.sleep(0.05 * int(sys.argv[1][1:]) % 0.3)")
+    project.code(
+        "narrow.py", "mark(sys.argv[1], time.time())\nawait_mark('go')\ntime.sleep(0.05 * int(sys.argv[1][1:]) % 0.3)"
+    )
     project.code("wide.py", "mark('wide', time.time())")
     project.manifest("a", **{f"n{n}": {"script": "../narrow.py", "gpus": 1, "args": [f"n{n}"]} for n in range(12)})
     project.manifest("b", wide={"script": "../wide.py", "gpus": 4, "launcher": "direct"})
@@ -156,11 +160,19 @@ for name in names:
 
 def test_named_locks_exclusive_and_jobs_keep_launches_apart(project):
     project.code("it.py", ALONE)
-    suites = {f"l{n}": {"locks": locks, "args": locks, "markers": ["locked"]} for n, locks in enumerate([["a", "b"], ["b", "a"]] * 2)}
+    suites = {
+        f"l{n}": {"locks": locks, "args": locks, "markers": ["locked"]}
+        for n, locks in enumerate([["a", "b"], ["b", "a"]] * 2)
+    }
     project.manifest(defaults={"script": "it.py", "gpus": 1}, **suites)
     runs = [project.start("--rocm-emulate=8") for _ in range(2)]
     assert [run.finish().status for run in runs] == [0, 0]
-    project.manifest(defaults={"script": "it.py"}, x={"exclusive": True, "gpus": 1, "args": ["c", "g"]}, c={"args": ["c"]}, g={"gpus": 1, "args": ["g"]})
+    project.manifest(
+        defaults={"script": "it.py"},
+        x={"exclusive": True, "gpus": 1, "args": ["c", "g"]},
+        c={"args": ["c"]},
+        g={"gpus": 1, "args": ["g"]},
+    )
     assert project.run("--rocm-emulate=8").status == 0
     project.manifest(defaults={"script": "it.py", "args": ["one"]}, a={}, b={"gpus": 1}, c={"gpus": 1})
     assert project.run("--rocm-emulate=8", "--rocm-jobs=1").status == 0

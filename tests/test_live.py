@@ -25,7 +25,9 @@ def test_a_log_gets_a_line_at_the_start_and_a_heartbeat(slow):
     slow.mark("go")
     out = started.finish().out
     assert "ortrocm: second started on GPUs 0,1 (direct, 1 rank)\n" in out
-    assert re.search(r"2 launches took [\d.]+ s, against [\d.]+ s in series \([\d.]+ s saved\); GPU utilisation \d+%", out)
+    assert re.search(
+        r"2 launches took [\d.]+ s, against [\d.]+ s in series \([\d.]+ s saved\); GPU utilisation \d+%", out
+    )
     assert "\x1b" not in out
     assert "started on" not in slow.run("--rocm-emulate=2", "-q").out
 
@@ -35,6 +37,7 @@ def on_terminal(project, until, *args):
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", 24, 40, 0, 0))
     project.setenv("COLUMNS", "")
     project.setenv("TERM", "xterm")
+    project.setenv("PY_COLORS", "")  # pytester turns them off
     started = project.start("--rocm-emulate=2", *args, stdout=theirs)
     os.close(theirs)
     shown = b""

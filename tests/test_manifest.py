@@ -43,7 +43,10 @@ def read(tmp_path):
         (SUITE + "args = ['{\"a\": 1}']", "write {{ for a brace"),
         (SUITE + 'env = {HIP_VISIBLE_DEVICES = "0"}', "HIP_VISIBLE_DEVICES is set for each launch"),
         (SUITE + 'requires = ["scikit-learn"]', "key 'requires': expected a module's name"),
-        (SUITE + 'command = ["true"]', "exactly one of the keys pytest, script, command, gtest; it has script and command"),
+        (
+            SUITE + 'command = ["true"]',
+            "exactly one of the keys pytest, script, command, gtest; it has script and command",
+        ),
         (SUITE + 'filter = "A.*"', "key 'filter' is for gtest suites only"),
         (SUITE + 'cwd = "train.py"', "is not a folder"),
         ('[suites.a]\nscript = "trian.py"', "trian.py does not exist; did you mean 'train.py'?"),
@@ -80,7 +83,9 @@ def test_defaults_are_replaced_except_env_which_merges(read):
 
 
 def filled(manifest, shell=None, sku="cpu", **given):
-    return fill_in(manifest.suites["a"], manifest.variables(given, {"gpus": "2", "sku": sku}, shell or manifest.path.parent))
+    return fill_in(
+        manifest.suites["a"], manifest.variables(given, {"gpus": "2", "sku": sku}, shell or manifest.path.parent)
+    )
 
 
 def test_an_empty_var_drops_its_entry_or_else_stops_the_suite(read):

@@ -11,7 +11,9 @@ def write(project, code, name="test_it.py"):
 
 
 def test_marked_tests_are_ordinary_items(project):
-    project.write("pytest.ini", "[pytest]\nfilterwarnings = error::FutureWarning\njunit_logging = all\njunit_family = xunit1")
+    project.write(
+        "pytest.ini", "[pytest]\nfilterwarnings = error::FutureWarning\njunit_logging = all\njunit_family = xunit1"
+    )
     project.write("conftest.py", "def pytest_addoption(parser): parser.addoption('--size', type=int)")
     write(
         project,
@@ -67,7 +69,11 @@ def test_marked_tests_are_ordinary_items(project):
     )
     run = project.run("--rocm-emulate=2", "--size=3", "-rs", "-k", "not test_xfail")
     assert "3 failed, 7 passed, 1 skipped, 1 deselected, 1 xpassed, 1 warning, 2 errors" in run.out
-    assert {name for name, outcome in run.outcomes.items() if outcome == "failed"} == {"test_ini", "test_wrong_error", "test_strict"}
+    assert {name for name, outcome in run.outcomes.items() if outcome == "failed"} == {
+        "test_ini",
+        "test_wrong_error",
+        "test_strict",
+    }
     assert sorted((project.path / "fixture.log").read_text().split()) == ["0", "1"]
     assert "UserWarning: Custom: careful" in run.out
     assert "test_it.py:" in next(line for line in run.out.splitlines() if line.endswith(": inside"))
@@ -77,7 +83,13 @@ def test_marked_tests_are_ordinary_items(project):
     assert "logged" in talks.find("system-out").text
     assert "[all 2 ranks]\nerr" in talks.find("system-err").text
     assert "1 xfailed" in project.run("--rocm-emulate=2", "-k", "test_xfail").out
-    assert set(project.run("--rocm-emulate=2", "--lf").outcomes) == {"test_ini", "test_wrong_error", "test_strict", "test_setup", "test_teardown"}
+    assert set(project.run("--rocm-emulate=2", "--lf").outcomes) == {
+        "test_ini",
+        "test_wrong_error",
+        "test_strict",
+        "test_setup",
+        "test_teardown",
+    }
 
 
 @pytest.mark.parametrize("workers", [[], ["-n1"]])
@@ -105,7 +117,10 @@ def test_a_crash_or_hang_fails_that_test_alone(project, workers):
 
 
 def test_results_appear_as_each_test_finishes_and_dash_x_stops_the_batch(project):
-    write(project, "pytestmark = pytest.mark.rocm\ndef test_1(): pass\ndef test_2(): await_mark('go'); 1 / 0\ndef test_3(): mark('ran')")
+    write(
+        project,
+        "pytestmark = pytest.mark.rocm\ndef test_1(): pass\ndef test_2(): await_mark('go'); 1 / 0\ndef test_3(): mark('ran')",
+    )
     started = project.start("--rocm-emulate=1", "-xv")
     wait_for(lambda: "test_1 PASSED" in started.out)
     project.mark("go")
@@ -180,7 +195,10 @@ def test_a_test_that_its_ranks_cannot_find_fails(project):
 
 
 def test_a_marked_test_inside_a_smaller_suite_does_not_pass(project):
-    write(project, "@pytest.mark.rocm(gpus=2, launcher='mpirun')\ndef test_a(): pass\n@pytest.mark.rocm\ndef test_b(): pass")
+    write(
+        project,
+        "@pytest.mark.rocm(gpus=2, launcher='mpirun')\ndef test_a(): pass\n@pytest.mark.rocm\ndef test_b(): pass",
+    )
     project.manifest(it={"pytest": "test_it.py", "gpus": 1})
     run = project.run("--rocm-emulate=2")
     assert run.outcomes == {"it": "failed", "it::test_a": "failed", "it::test_b": "passed"}
@@ -188,7 +206,10 @@ def test_a_marked_test_inside_a_smaller_suite_does_not_pass(project):
 
 
 def test_debuggers_fail_at_once_with_advice(project):
-    write(project, "pytestmark = pytest.mark.rocm(gpus=0)\ndef test_a(): breakpoint()\ndef test_b(): __import__('pdb').set_trace()")
+    write(
+        project,
+        "pytestmark = pytest.mark.rocm(gpus=0)\ndef test_a(): breakpoint()\ndef test_b(): __import__('pdb').set_trace()",
+    )
     run = project.run()
     assert all("a debugger cannot run here" in run.message(name) for name in ("test_a", "test_b"))
     refused = project.run("--pdb")

@@ -49,7 +49,10 @@ def test_a_recorded_baseline_catches_a_changed_learning_rate(project):
     assert slower.outcomes == {"it": "failed", "it::loss": "failed", "it::speed": "passed"}
     curve = json.loads((project.path / "report/report.json").read_text())["items"][0]["cases"][0]["curves"][0]
     assert curve["failed_steps"] == [1, 2]
-    assert project.run("suites.toml::it::loss", "--rocm-var=rate=0.5").outcomes == {"it": "failed", "it::loss": "failed"}
+    assert project.run("suites.toml::it::loss", "--rocm-var=rate=0.5").outcomes == {
+        "it": "failed",
+        "it::loss": "failed",
+    }
     assert project.run("--rocm-sku=MI100_32G").outcomes["it::speed"] == "failed"
 
     recorded = baseline.read_text()
@@ -65,7 +68,9 @@ def test_data_is_fetched_only_for_suites_that_will_run(project):
         with zipfile.ZipFile(project.path / f"{name}.zip", "w") as archive:
             archive.writestr("it.py", f"print({name!r})")
         digests[name] = hashlib.sha256((project.path / f"{name}.zip").read_bytes()).hexdigest()
-    tables = "".join(f'[data.{name}]\nurl = "{name}.zip"\nsha256 = "{digest.upper()}"\n' for name, digest in digests.items())
+    tables = "".join(
+        f'[data.{name}]\nurl = "{name}.zip"\nsha256 = "{digest.upper()}"\n' for name, digest in digests.items()
+    )
     project.manifest(
         tables=f'{tables}[data.wrong]\nurl = "good.zip"\nsha256 = "{"0" * 64}"\n[vars]\nempty = ""',
         a={"script": "{data.good}/it.py", "gpus": 1, "args": [["{empty}", "{data.unused}"]]},

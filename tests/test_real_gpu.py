@@ -32,7 +32,11 @@ def real_machine(project):
 
 
 def launches(project):
-    return [launch for item in json.loads((project.path / "r/report.json").read_text())["items"] for launch in item["launches"]]
+    return [
+        launch
+        for item in json.loads((project.path / "r/report.json").read_text())["items"]
+        for launch in item["launches"]
+    ]
 
 
 def free_memory():
@@ -55,7 +59,9 @@ def test_torch_computes_on_the_lease_under_each_launcher(project, warm):
     project.write("none.py", "import torch\nassert not torch.cuda.is_available()")
     defaults = {"pytest": "test_it.py", "gpus": 1, "preload": ["torch", "torch.utils.cpp_extension"]}
     suites = {f"under_{name}": {"launcher": name} for name in ("direct", "torchrun", "mpirun")}
-    project.manifest(defaults=defaults, **suites, shared={"launcher": "mpirun", "ranks": 2}, none={"script": "none.py", "gpus": 0})
+    project.manifest(
+        defaults=defaults, **suites, shared={"launcher": "mpirun", "ranks": 2}, none={"script": "none.py", "gpus": 0}
+    )
     assert "= 5 passed" in project.run("--rocm-report=r", *["--rocm-cold"] * (not warm)).out
     assert [launch["warm"] for launch in launches(project)] == [warm] * 5
 

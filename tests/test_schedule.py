@@ -79,7 +79,12 @@ def test_another_runs_reservation_binds_only_those_who_came_later():
 
 @pytest.mark.parametrize(
     ("free", "wanted", "chosen"),
-    [([0, 1, 2, 3, 6, 7], 2, [6, 7]), ([3, 4, 5, 6, 7], 2, [4, 5]), ([3, 4, 5, 6, 7], 1, [3]), ([1, 2, 3, 4, 5, 6, 7], 5, [1, 4, 5, 6, 7])],
+    [
+        ([0, 1, 2, 3, 6, 7], 2, [6, 7]),
+        ([3, 4, 5, 6, 7], 2, [4, 5]),
+        ([3, 4, 5, 6, 7], 1, [3]),
+        ([1, 2, 3, 4, 5, 6, 7], 5, [1, 4, 5, 6, 7]),
+    ],
 )
 def test_a_lease_keeps_to_one_xgmi_group_and_leaves_whole_ones_whole(free, wanted, chosen):
     assert indices(choose([GPUS[index] for index in free], wanted)) == chosen

@@ -33,7 +33,9 @@ def cluster(started_cluster, project):
 
 
 def test_gpus_are_counted_in_every_spelling():
-    assert [gpus_in(gres) for gres in ("gpu:2", "gpu:mi210:4(S:0,1),gpu:mi100:1,mps:9", "(null)", "gpu:2(IDX:0-1)")] == [2, 5, 0, 2]
+    assert [
+        gpus_in(gres) for gres in ("gpu:2", "gpu:mi210:4(S:0,1),gpu:mi100:1,mps:9", "(null)", "gpu:2(IDX:0-1)")
+    ] == [2, 5, 0, 2]
 
 
 @pytest.mark.parametrize("before", [[], ["salloc", "--nodes=2", "--ntasks=8", "--gres=gpu:2"]], ids=["jobs", "steps"])
@@ -49,7 +51,9 @@ def test_four_suites_run_at_once_on_distinct_devices(project, cluster, before):
     assert len({env["SLURM_JOB_ID"] for env in seen}) == (1 if before else 4)
 
 
-WITH_TORCH = "import torch; d = torch.distributed; d.init_process_group('gloo'); d.all_reduce(total := torch.tensor(RANK))"
+WITH_TORCH = (
+    "import torch; d = torch.distributed; d.init_process_group('gloo'); d.all_reduce(total := torch.tensor(RANK))"
+)
 WITH_MPI = "from mpi4py import MPI; total = MPI.COMM_WORLD.allreduce(RANK)"
 
 
@@ -60,12 +64,17 @@ def test_an_all_reduce_spans_two_nodes(project, cluster, launcher):
     project.code("test_it.py", f"def test_a():\n    {reduce}\n    assert total == 6\n    mark(RANK, dict(os.environ))")
     project.manifest(it={"pytest": "test_it.py", "launcher": launcher, "gpus": 4, "nodes": 2})
     assert project.run(*EMULATED).outcomes == {"it": "passed", "it::test_a": "passed"}
-    seen = [[project.marked(rank)[name] for name in ("SLURMD_NODENAME", "LOCAL_RANK", "LOCAL_WORLD_SIZE")] for rank in range(4)]
+    seen = [
+        [project.marked(rank)[name] for name in ("SLURMD_NODENAME", "LOCAL_RANK", "LOCAL_WORLD_SIZE")]
+        for rank in range(4)
+    ]
     assert seen == [["n1", "0", "2"], ["n1", "1", "2"], ["n2", "0", "2"], ["n2", "1", "2"]]
 
 
 def test_a_deadlock_returns_every_ranks_stack_and_later_cases_run(project, cluster):
-    project.code("test_it.py", "def odd(): time.sleep(600)\ndef test_a(): odd() if RANK == 3 else forever()\ndef test_b(): pass")
+    project.code(
+        "test_it.py", "def odd(): time.sleep(600)\ndef test_a(): odd() if RANK == 3 else forever()\ndef test_b(): pass"
+    )
     project.manifest(it={"pytest": "test_it.py", "launcher": "mpirun", "gpus": 4, "nodes": 2, "case_timeout": 2})
     run = project.run(*EMULATED)
     text = run.text("it::test_a")
@@ -75,7 +84,10 @@ def test_a_deadlock_returns_every_ranks_stack_and_later_cases_run(project, clust
 
 
 def test_marked_tests_run_there_too(project, cluster):
-    project.write("test_it.py", "import os, pytest\n@pytest.mark.rocm(gpus=2, launcher='mpirun')\ndef test_a(mpi_comm): assert mpi_comm.size == 2")
+    project.write(
+        "test_it.py",
+        "import os, pytest\n@pytest.mark.rocm(gpus=2, launcher='mpirun')\ndef test_a(mpi_comm): assert mpi_comm.size == 2",
+    )
     assert project.run(*EMULATED).outcomes == {"test_a": "passed"}
 
 
@@ -99,7 +111,9 @@ def test_what_the_partition_cannot_supply_is_skipped(project, cluster):
 
 def test_a_rejected_job_fails_with_slurms_reason(project, cluster):
     project.manifest(it=OK)
-    assert "Invalid feature specification" in project.run("--rocm-slurm", "--rocm-slurm-args=--constraint=x").message("it")
+    assert "Invalid feature specification" in project.run("--rocm-slurm", "--rocm-slurm-args=--constraint=x").message(
+        "it"
+    )
 
 
 def test_time_in_the_queue_does_not_count_and_its_reason_is_shown(project, cluster):

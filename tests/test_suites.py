@@ -77,7 +77,12 @@ def test_markers_and_keywords_select_suites(project):
 
 
 def test_a_suites_files_are_imported_only_by_its_ranks_unless_they_are_named(project):
-    for name in ("a_tests/test_file.py", "a_tests/folder/test_in.py", "a_tests/folder/conftest.py", "a_tests/test_script.py"):
+    for name in (
+        "a_tests/test_file.py",
+        "a_tests/folder/test_in.py",
+        "a_tests/folder/conftest.py",
+        "a_tests/test_script.py",
+    ):
         project.write(name, "import os\nassert 'RANK' in os.environ, 'imported by the controller'\ndef test_a(): pass")
     project.write("a_tests/test_other.py", "def test_other(): pass")
     project.manifest(
@@ -135,7 +140,10 @@ def test_what_cannot_run_is_skipped_with_its_reason_and_strict_fails_some_of_it(
     wanting = {
         "wide": ({"gpus": 4}, "needs 4 GPUs; HIP_VISIBLE_DEVICES=0,1 exposes 2 of 8"),
         "every": ({"gpus": "all", "min_gpus": 3}, "needs at least 3 GPUs; HIP_VISIBLE_DEVICES=0,1 exposes 2 of 8"),
-        "memory": ({"gpus": 1, "min_vram": "65GiB"}, "needs 1 GPU with min_vram 65 GiB; this run has 2 x MI210_64G (gfx90a)"),
+        "memory": (
+            {"gpus": 1, "min_vram": "65GiB"},
+            "needs 1 GPU with min_vram 65 GiB; this run has 2 x MI210_64G (gfx90a)",
+        ),
         "launcher": ({"launcher": "mpirun"}, "the launcher mpirun needs no-mpirun on PATH"),
         "module": ({"requires": ["json.tool", "json.nope"]}, "needs the module json.nope, not installed"),
         "var": ({"args": ["{data}"]}, "needs the var data; set it with --rocm-var data=VALUE"),
@@ -148,7 +156,9 @@ def test_what_cannot_run_is_skipped_with_its_reason_and_strict_fails_some_of_it(
     }
     suites = {name: keys for name, (keys, _) in (wanting | chosen).items()}
     fits = {"gpus": "all", "arch": ["gfx90a"], "min_vram": "64GiB", "command": ["test", "{gpus}", "=", "2"]}
-    project.manifest(defaults={"launcher": "direct", "command": ["false"]}, tables='[vars]\ndata = ""', fits=fits, **suites)
+    project.manifest(
+        defaults={"launcher": "direct", "command": ["false"]}, tables='[vars]\ndata = ""', fits=fits, **suites
+    )
 
     run = project.run("--rocm-gpus=4")
     assert {name: run.message(name) for name in suites} == {name: why for name, (_, why) in (wanting | chosen).items()}
@@ -163,7 +173,9 @@ def test_what_cannot_run_is_skipped_with_its_reason_and_strict_fails_some_of_it(
 def test_without_gpus_the_summary_offers_emulation_and_nothing_heavy_is_imported(project):
     project.setenv("PATH", str(project.private))  # no nvidia-smi
     project.write("conftest.py", "import sys\ndef pytest_unconfigure(): print({'torch', 'mpi4py'} & set(sys.modules))")
-    project.manifest(it={**OK, "gpus": 4, "launcher": "torchrun"}, cpu={"command": ["python", "-V"], "requires": ["torch.fx"]})
+    project.manifest(
+        it={**OK, "gpus": 4, "launcher": "torchrun"}, cpu={"command": ["python", "-V"], "requires": ["torch.fx"]}
+    )
     run = project.run("--rocm-gpus=4")
     assert run.message("it") == "needs 4 GPUs; no GPU was found"
     assert "add --rocm-emulate=4" in run.out
@@ -178,7 +190,9 @@ def test_the_header_names_why_a_mask_lost_devices(project):
 
 
 def test_a_missing_path_from_a_var_fails_that_suite_alone(project):
-    project.manifest(built={"gtest": "{build}/tests"}, absent={"command": ["no-such-program"]}, it=OK, tables='[vars]\nbuild = "b"')
+    project.manifest(
+        built={"gtest": "{build}/tests"}, absent={"command": ["no-such-program"]}, it=OK, tables='[vars]\nbuild = "b"'
+    )
     run = project.run()
     assert run.outcomes == {"built": "failed", "absent": "failed", "it": "passed"}
     assert f"key 'gtest': {project.path}/b/tests does not exist" in run.text("built")
@@ -190,20 +204,34 @@ def test_excluded_cases_are_skipped_and_stale_entries_are_named_in_a_full_run(pr
     project.use_plugins("xdist.plugin")
     project.write("test_it.py", CASES)
     project.write("plain/test_plain.py", "def test_grad(): pass")
-    project.write("excluded-tests.txt", "*grad[fp16]  # too coarse\nautograd::test_pass\ntest_grad\ntest_gone\n[gfx1]\nx")
+    project.write(
+        "excluded-tests.txt", "*grad[fp16]  # too coarse\nautograd::test_pass\ntest_grad\ntest_gone\n[gfx1]\nx"
+    )
     project.manifest(autograd={"pytest": "test_it.py"})
     run = project.run(*workers)
     assert run.status == 0
     assert run.message("autograd::test_grad[fp16]") == "excluded by excluded-tests.txt:1: too coarse"
-    assert [run.outcomes[name] for name in ("autograd::test_pass", "autograd::test_grad[fp32]", "test_grad")] == ["skipped", "passed", "passed"]
-    assert [line.split("'")[1] for line in run.out.splitlines() if "matches nothing" in line] == ["test_grad", "test_gone"]
+    assert [run.outcomes[name] for name in ("autograd::test_pass", "autograd::test_grad[fp32]", "test_grad")] == [
+        "skipped",
+        "passed",
+        "passed",
+    ]
+    assert [line.split("'")[1] for line in run.out.splitlines() if "matches nothing" in line] == [
+        "test_grad",
+        "test_gone",
+    ]
     assert "matches nothing" not in project.run("-k", "autograd", *workers).out
 
 
 def test_the_controllers_options_stay_out_of_the_ranks_and_the_suites_own_apply(project):
     project.use_plugins("xdist.plugin")
-    project.write("pytest.ini", "[pytest]\naddopts = -k it -m 'gpu' -n2 --junitxml=leak.xml -x --lf --deselect=test_k.py")
-    project.write("test_k.py", "import os\ndef test_a(): 1 / 0\ndef test_b(): assert 'PYTEST_XDIST_WORKER' not in os.environ\ndef test_c(): pass")
+    project.write(
+        "pytest.ini", "[pytest]\naddopts = -k it -m 'gpu' -n2 --junitxml=leak.xml -x --lf --deselect=test_k.py"
+    )
+    project.write(
+        "test_k.py",
+        "import os\ndef test_a(): 1 / 0\ndef test_b(): assert 'PYTEST_XDIST_WORKER' not in os.environ\ndef test_c(): pass",
+    )
     project.manifest(it={"pytest": "test_k.py", "gpus": 1, "args": ["-k", "not test_c"]})
     run = project.run("--rocm-emulate=1")
     assert run.outcomes == {"it": "failed", "it::test_a": "failed", "it::test_b": "passed"}
@@ -221,14 +249,19 @@ def test_dash_s_streams_output_with_labels(project):
 
 def test_secrets_stay_out_of_failures(project):
     project.setenv("MY_TOKEN", "hunter2hunter2")
-    project.manifest(it={"command": [sys.executable, "-c", "import os; exit(os.environ['MY_TOKEN'])"]}, tables='[vars]\napi_key = ""')
+    project.manifest(
+        it={"command": [sys.executable, "-c", "import os; exit(os.environ['MY_TOKEN'])"]}, tables='[vars]\napi_key = ""'
+    )
     run = project.run("--rocm-var=api_key=swordfish99", "-s")
     assert run.message("it") == "exited: ***"
     assert not any(secret in run.out + run.junit.read_text() for secret in ("hunter2", "swordfish"))
 
 
 def test_a_project_that_does_not_use_us_sees_nothing_of_us(project):
-    project.write("test_it.py", "import sys\ndef test_a(): assert 'pytest_ortrocm.plugin.context' not in sys.modules\ndef test_b(rank): pass")
+    project.write(
+        "test_it.py",
+        "import sys\ndef test_a(): assert 'pytest_ortrocm.plugin.context' not in sys.modules\ndef test_b(rank): pass",
+    )
     run = project.run("-v")
     assert run.outcomes == {"test_a": "passed", "test_b": "error"}
     assert "ortrocm:" not in run.out

@@ -44,7 +44,9 @@ def test_a_warm_rank_is_like_a_cold_one(project):
     project.write("src/library.py", LIBRARY)
     project.code("src/it.py", OBSERVER)
     defaults = {"script": "src/it.py", "preload": ["library"], "launcher": "mpirun", "ranks": 2}
-    project.manifest(defaults=defaults, a={"env": {"SETTING": "a"}, "args": [0, "x y"]}, b={"env": {"SETTING": "b"}, "args": [5]})
+    project.manifest(
+        defaults=defaults, a={"env": {"SETTING": "a"}, "args": [0, "x y"]}, b={"env": {"SETTING": "b"}, "args": [5]}
+    )
     seen = {}
     for warm in (True, False):
         run = project.run(*["--rocm-cold"] * (not warm))
@@ -93,7 +95,10 @@ def test_generators_differ_between_ranks_unless_an_import_seeded_them(project):
 UNFIT = {
     "missing": (None, "the preload failed with ModuleNotFoundError"),
     "dies": ("import os; os._exit(1)", "the parent died during the preload"),
-    "threads": ("import threading, time; threading.Thread(target=time.sleep, args=[99]).start()", "an import started a thread"),
+    "threads": (
+        "import threading, time; threading.Thread(target=time.sleep, args=[99]).start()",
+        "an import started a thread",
+    ),
     "spawns": ("import subprocess; child = subprocess.Popen(['sleep', '99'])", "an import started a process"),
     "reads": ("import os; RANK = os.getenv('LOCAL_RANK')", "reads reads LOCAL_RANK when it is imported"),
     "breaks_forks": (
@@ -113,7 +118,11 @@ def test_an_unfit_parent_changes_no_outcome(project):
     project.write("copies.py", "import os; ENV = os.environ.copy(), dict(os.environ.items())")
     project.write("it.py", "")
     suites = {name: {"preload": [name]} for name in [*UNFIT, "copies"]}
-    project.manifest(defaults={"script": "it.py", "launcher": "mpirun", "ranks": 2}, alone={"preload": ["reads"], "ranks": 1}, **suites)
+    project.manifest(
+        defaults={"script": "it.py", "launcher": "mpirun", "ranks": 2},
+        alone={"preload": ["reads"], "ranks": 1},
+        **suites,
+    )
     run = project.run()
     assert run.status == 0
     for name, (_, reason) in UNFIT.items():
@@ -123,7 +132,10 @@ def test_an_unfit_parent_changes_no_outcome(project):
 
 def test_the_parent_is_private_and_its_death_costs_only_warmth(project):
     project.write("library.py", LIBRARY)
-    project.code("first.py", "import library\nmark('parent', library.IMPORTED_BY)\nmark('tmp', os.environ['TMPDIR'])\nawait_mark('go')")
+    project.code(
+        "first.py",
+        "import library\nmark('parent', library.IMPORTED_BY)\nmark('tmp', os.environ['TMPDIR'])\nawait_mark('go')",
+    )
     project.write("second.py", "import library")
     project.manifest(defaults={"preload": ["library"]}, first={"script": "first.py"}, second={"script": "second.py"})
     started = project.start("--rocm-jobs=1")
@@ -149,7 +161,10 @@ def test_a_parent_that_hangs_in_an_import_ends_with_pytest(project):
 @pytest.mark.parametrize("launcher", ["deepspeed", "torchrun"])
 def test_the_python_launchers_are_forked_warm_too(project, launcher):
     need_modules("deepspeed")
-    project.code("it.py", "import psutil\nmark('commands', [' '.join(p.cmdline()) for p in psutil.Process().parents()[1].children(True)])")
+    project.code(
+        "it.py",
+        "import psutil\nmark('commands', [' '.join(p.cmdline()) for p in psutil.Process().parents()[1].children(True)])",
+    )
     project.manifest(it={"script": "it.py", "launcher": launcher, "preload": ["torch"]})
     assert project.run("--rocm-report=report").status == 0
     commands = project.marked("commands")

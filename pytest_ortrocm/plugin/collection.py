@@ -137,10 +137,13 @@ class Collection:
         return file
 
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
-        """pytest does not ask about the paths that the user named."""
         if self._own.isdisjoint([collection_path, *collection_path.parents]):
             return None
-        return None if any(manifest.is_relative_to(collection_path) for manifest in self._manifests) else True
+        named = (
+            Path(os.path.abspath(self.config.invocation_params.dir / arg.partition("::")[0]))
+            for arg in self.config.args
+        )
+        return None if any(path.is_relative_to(collection_path) for path in (*self._manifests, *named)) else True
 
     def check_marks(self, items: list[pytest.Item], report: pytest.CollectReport) -> None:
         errors = []

@@ -1,0 +1,1 @@
+"""Speed targets, each measured beside its rival in one run: ``make bench``, or ``make bench ARGS="NAME ..."``."""

@@ -1,0 +1,51 @@
+"""What the plugin itself costs."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+from benchmarks.timing import PYTEST, Figure, timed, write_suites
+
+_PEAK = """
+def pytest_unconfigure():
+    with open("/proc/self/status") as status, open("peak", "w") as peak:
+        peak.write(status.read().partition("VmHWM:")[2].split()[0])
+"""
+
+
+def one_more_launch(folder: Path) -> Iterator[Figure]:
+    (folder / "it.py").touch()
+
+    def run(suites: int) -> float:
+        write_suites(folder / "suites.toml", ['script = "it.py"\ngpus = 1'] * suites)
+        return median(timed([*PYTEST, "--rocm-emulate=1"], folder, f"= {suites} passed") for _ in range(3))
+
+    ours = (run(101) - run(1)) / 100
+    by_hand = median(timed([sys.executable, "it.py"], folder) for _ in range(100))
+    more = (ours - by_hand) * 1000
+    yield Figure(
+        f"{ours * 1000:.0f} ms against {by_hand * 1000:.0f} ms by hand: {more:.0f} ms more", "50 ms", more <= 50
+    )
+
+
+def start_up(folder: Path) -> Iterator[Figure]:
+    (folder / "test_it.py").write_text("def test_it(): pass\n")
+    pairs = [[timed([*PYTEST, *off], folder, "1 passed") for off in ([], ["-p", "no:ortrocm"])] for _ in range(40)]
+    more, without = median(on - off for on, off in pairs) * 1000, median(off for _, off in pairs) * 1000
+    yield Figure(f"{more:.0f} ms more than the {without:.0f} ms with the plugin disabled", "20 ms", more <= 20)
+
+
+def collection(folder: Path) -> Iterator[Figure]:
+    (folder / "conftest.py").write_text(_PEAK)
+    (folder / "it.py").touch()
+
+    def run(suites: int) -> float:
+        write_suites(folder / "suites.toml", ['script = "it.py"\ngpus = 1'] * suites)
+        return min(timed([*PYTEST, "--rocm-emulate=0"], folder, f"= {suites} skipped") for _ in range(2))
+
+    base = run(1)
+    small, large = run(1000), run(10000)
+    growth, peak = (large - base) / (small - base), int((folder / "peak").read_text()) / 1000
+    text = f"1,000 suites in {small:.1f} s, 10,000 in {large:.1f} s: {growth:.1f} times, start-up aside; {peak:.0f} MB"
+    yield Figure(text, "linear, under 200 MB", growth <= 12 and peak < 200)

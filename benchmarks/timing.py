@@ -1,0 +1,39 @@
+"""Timing commands."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+PYTEST = [sys.executable, "-m", "pytest"]
+
+
+class Figure(NamedTuple):
+    text: str
+    target: str
+    met: bool
+
+
+def speed_up(ours: float, theirs: float, rival: str, target: float) -> Figure:
+    text = f"{ours:.2f} s against {theirs:.2f} s {rival}: {theirs / ours:.1f} times as fast"
+    return Figure(text, f"{target:g} times", theirs / ours >= target)
+
+
+def timed(command: list[str], folder: Path, expect: str = "", **more: str) -> float:
+    """The seconds that a command takes. It must succeed and print ``expect``, or its time would mean nothing."""
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    env |= {"PATH": f"{BIN}{os.pathsep}{env['PATH']}", "ORTROCM_LOCK_DIR": str(folder / ".locks"), **more}
+    start = time.perf_counter()
+    done = subprocess.run(command, cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    seconds = time.perf_counter() - start
+    if done.returncode or expect not in done.stdout or "ran cold" in done.stdout:
+        sys.exit(f"{' '.join(command)} did not do its work:\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
+    return seconds
+
+
+def write_suites(path: Path, tables: list[str]) -> None:
+    path.write_text("".join(f"[suites.s{number}]\n{table}\n" for number, table in enumerate(tables)))

@@ -11,7 +11,7 @@ nightly:
 	@$(PYTHON) -m scripts.run_suites -m nightly $(ARGS)
 
 test: setup
-	$(BIN)/python -m pytest tests -n 4 --dist loadgroup $(ARGS)
+	$(BIN)/python -m pytest -n 4 --dist loadgroup tests $(ARGS)
 
 bench:
 	@$(PYTHON) -m scripts.setup_venv bench

@@ -14,7 +14,10 @@ def test_exec_runs_under_a_lease_and_returns_the_exit_code(project):
     project.gpus(4)
     project.code(
         "dir/it.py",
-        "print(RANK, os.environ['ROCR_VISIBLE_DEVICES'], os.environ['K'], sys.argv[1:], sys.prefix)\nsys.exit(3 * RANK)",
+        """
+        print(RANK, os.environ['ROCR_VISIBLE_DEVICES'], os.environ['K'], sys.argv[1:], sys.prefix)
+        sys.exit(3 * RANK)
+        """,
     )
     run = project.cli(
         "exec",

@@ -155,11 +155,13 @@ def test_keys_are_taken_all_or_none(locks):
     first = locks.take(["a", "b"], "first")
     assert locks.take(["c", "b"], "second") == "b"
     assert [(claim.keys, claim.owner.split()[0]) for claim in locks.claims()] == [({"a", "b"}, "first")]
-    assert isinstance(third := locks.take(["c"], "third"), Hold)
+    third = locks.take(["c"], "third")
+    assert isinstance(third, Hold)
     first.release()
     third.release()
     assert locks.claims() == []
-    assert isinstance(again := locks.take(["a", "b", "c"], "again"), Hold)
+    again = locks.take(["a", "b", "c"], "again")
+    assert isinstance(again, Hold)
     again.release()
 
 

@@ -16,7 +16,13 @@ def all_plugins(project):
 def test_xdist_gives_the_same_results_from_one_capped_pool(project):
     project.code(
         "it.py",
-        "gpu = HERE / f\"gpu-{os.environ['ORTROCM_DEVICES']}\"\ngpu.mkdir()\ntime.sleep(0.2)\ngpu.rmdir()\nmark(gpu.name)",
+        """
+        gpu = HERE / f"gpu-{os.environ['ORTROCM_DEVICES']}"
+        gpu.mkdir()
+        time.sleep(0.2)
+        gpu.rmdir()
+        mark(gpu.name)
+        """,
     )
     project.write("test_it.py", "def test_a(): pass\ndef test_b(): assert 0")
     suites = {f"s{n}": {"script": "it.py"} for n in range(8)}
@@ -70,7 +76,8 @@ def test_skip_and_xfail_marks_apply_before_anything_starts(project):
         "conftest.py",
         """
         import pytest
-        MARKS = {"a": pytest.mark.skipif("1", reason="no"), "b": pytest.mark.xfail(run=False), "d": pytest.mark.xfail(strict=True)}
+        from pytest import mark
+        MARKS = {"a": mark.skipif("1", reason="no"), "b": mark.xfail(run=False), "d": mark.xfail(strict=True)}
         def pytest_collection_modifyitems(items):
             for item in items:
                 item.add_marker(MARKS.get(item.name, pytest.mark.xfail))
@@ -106,7 +113,16 @@ def test_a_rerun_is_a_new_launch(project, more):
 def test_coverage_is_combined_over_the_ranks(project, more):
     project.write(
         "lib/__init__.py",
-        "def pick(rank):\n    if rank:\n        return 1\n    return 0\ndef other():\n    return 2\ndef unused():\n    return 3",
+        """
+        def pick(rank):
+            if rank:
+                return 1
+            return 0
+        def other():
+            return 2
+        def unused():
+            return 3
+        """,
     )
     project.write("test_it.py", "import lib\ndef test_a(rank): assert lib.pick(rank) == rank")
     project.write("it.py", "import lib; lib.other()")

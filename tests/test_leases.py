@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import sys
+import textwrap
 import time
 from pathlib import Path
 
@@ -86,7 +87,12 @@ def test_a_process_that_cannot_be_killed_keeps_its_gpu_out_of_use(project):
         pytest.skip("needs the freezer of cgroup v1, which holds back even SIGKILL")
     try:
         project.code(
-            "it.py", "import subprocess\nmark('child', subprocess.Popen(['sleep', '600']).pid)\nawait_mark('frozen')"
+            "it.py",
+            """
+            import subprocess
+            mark('child', subprocess.Popen(['sleep', '600']).pid)
+            await_mark('frozen')
+            """,
         )
         project.manifest(it={"script": "it.py", "gpus": 1}, next={"command": ["true"], "gpus": 1})
         started = project.start("--rocm-emulate=1")
@@ -108,7 +114,12 @@ def test_a_process_that_cannot_be_killed_keeps_its_gpu_out_of_use(project):
 
 def test_a_wide_suite_is_not_starved_by_another_runs_narrow_ones(project):
     project.code(
-        "narrow.py", "mark(sys.argv[1], time.time())\nawait_mark('go')\ntime.sleep(0.05 * int(sys.argv[1][1:]) % 0.3)"
+        "narrow.py",
+        """
+        mark(sys.argv[1], time.time())
+        await_mark('go')
+        time.sleep(0.05 * int(sys.argv[1][1:]) % 0.3)
+        """,
     )
     project.code("wide.py", "mark('wide', time.time())")
     project.manifest("a", **{f"n{n}": {"script": "../narrow.py", "gpus": 1, "args": [f"n{n}"]} for n in range(12)})
@@ -198,7 +209,15 @@ def test_dash_x_starts_nothing_new_and_ends_what_runs(project, workers):
 @pytest.mark.parametrize("workers", [[], ["-n3"]])
 def test_other_tests_never_run_beside_our_launches(project, workers):
     project.use_plugins("xdist.plugin")
-    busy = "def busy(own, other):\n path = HERE / f'{own}-{os.getpid()}'\n path.touch()\n time.sleep(0.2)\n assert not list(HERE.glob(f'{other}-*'))\n path.unlink()\n"
+    busy = textwrap.dedent(
+        """
+        def busy(own, other):
+            (path := HERE / f"{own}-{os.getpid()}").touch()
+            time.sleep(0.2)
+            assert not list(HERE.glob(f"{other}-*"))
+            path.unlink()
+        """
+    )
     project.code("it.py", busy + "busy('ours', 'plain')")
     for name in ("a_test.py", "z_test.py"):
         project.code(name, busy + "def test_a(): busy('plain', 'ours')\ndef test_b(): busy('plain', 'ours')")

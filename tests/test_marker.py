@@ -119,7 +119,12 @@ def test_a_crash_or_hang_fails_that_test_alone(project, workers):
 def test_results_appear_as_each_test_finishes_and_dash_x_stops_the_batch(project):
     write(
         project,
-        "pytestmark = pytest.mark.rocm\ndef test_1(): pass\ndef test_2(): await_mark('go'); 1 / 0\ndef test_3(): mark('ran')",
+        """
+        pytestmark = pytest.mark.rocm
+        def test_1(): pass
+        def test_2(): await_mark('go'); 1 / 0
+        def test_3(): mark('ran')
+        """,
     )
     started = project.start("--rocm-emulate=1", "-xv")
     wait_for(lambda: "test_1 PASSED" in started.out)
@@ -135,8 +140,9 @@ def test_the_closest_mark_wins_and_equal_requirements_share_a_launch(project):
         pytestmark = pytest.mark.rocm(launcher="direct", env={"A": "module", "B": "module"})
         def note(name): mark(name, [os.getpid(), *(os.environ[key] for key in ("A", "B", "ORTROCM_DEVICES"))])
         def test_a(): note("a")
+        def on(name, gpus): return pytest.param(name, marks=pytest.mark.rocm(gpus=gpus))
         @pytest.mark.rocm(gpus=3, env={"B": "function"})
-        @pytest.mark.parametrize("name", ["b", pytest.param("c", marks=pytest.mark.rocm(gpus=2)), pytest.param("x", marks=pytest.mark.rocm(gpus=8))])
+        @pytest.mark.parametrize("name", ["b", on("c", 2), on("x", 8)])
         def test_b(name): note(name)
         @pytest.mark.rocm(isolate=True)
         def test_d(): note("d")
@@ -188,7 +194,14 @@ def test_a_wrong_argument_is_a_collection_error(project, arguments, error):
 
 
 def test_a_test_that_its_ranks_cannot_find_fails(project):
-    write(project, "@pytest.mark.rocm(gpus=0)\n@pytest.mark.parametrize('n', [os.getpid()])\ndef test_a(n): pass")
+    write(
+        project,
+        """
+        @pytest.mark.rocm(gpus=0)
+        @pytest.mark.parametrize('n', [os.getpid()])
+        def test_a(n): pass
+        """,
+    )
     write(project, "assert RANK < 0, 'only here'\n@pytest.mark.rocm(gpus=0)\ndef test_b(): pass", "test_import.py")
     assert "the ranks did not collect it" in project.run("test_it.py").out
     assert "only here" in project.run("test_import.py").message("test_b")
@@ -197,7 +210,12 @@ def test_a_test_that_its_ranks_cannot_find_fails(project):
 def test_a_marked_test_inside_a_smaller_suite_does_not_pass(project):
     write(
         project,
-        "@pytest.mark.rocm(gpus=2, launcher='mpirun')\ndef test_a(): pass\n@pytest.mark.rocm\ndef test_b(): pass",
+        """
+        @pytest.mark.rocm(gpus=2, launcher='mpirun')
+        def test_a(): pass
+        @pytest.mark.rocm
+        def test_b(): pass
+        """,
     )
     project.manifest(it={"pytest": "test_it.py", "gpus": 1})
     run = project.run("--rocm-emulate=2")
@@ -208,7 +226,11 @@ def test_a_marked_test_inside_a_smaller_suite_does_not_pass(project):
 def test_debuggers_fail_at_once_with_advice(project):
     write(
         project,
-        "pytestmark = pytest.mark.rocm(gpus=0)\ndef test_a(): breakpoint()\ndef test_b(): __import__('pdb').set_trace()",
+        """
+        pytestmark = pytest.mark.rocm(gpus=0)
+        def test_a(): breakpoint()
+        def test_b(): __import__('pdb').set_trace()
+        """,
     )
     run = project.run()
     assert all("a debugger cannot run here" in run.message(name) for name in ("test_a", "test_b"))

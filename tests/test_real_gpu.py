@@ -13,7 +13,13 @@ from pytest_ortrocm.devices.inventory import discover
 MACHINE = discover(os.environ)
 pytestmark = [pytest.mark.skipif(not MACHINE.visible, reason="needs a real GPU"), pytest.mark.xdist_group("gpu")]
 
-HOG = "import torch\nblock = torch.ones(2**30, device='cuda')\nsignal.signal(signal.SIGTERM, signal.SIG_IGN)\nmark('rank')\nforever()"
+HOG = """
+import torch
+block = torch.ones(2**30, device='cuda')
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+mark('rank')
+forever()
+"""
 WORK = """
 import torch
 def test_work(process_group, device, world_size):

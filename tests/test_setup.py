@@ -229,7 +229,7 @@ def test_scripts_need_only_the_standard_library():
     [
         ("run", 'scripts.run_suites -m "not nightly"'),
         ("nightly", "scripts.run_suites -m nightly"),
-        ("test", "pytest tests"),
+        ("test", "loadgroup tests"),
         ("bench", "-m benchmarks"),
     ],
 )

@@ -73,7 +73,12 @@ def test_an_all_reduce_spans_two_nodes(project, cluster, launcher):
 
 def test_a_deadlock_returns_every_ranks_stack_and_later_cases_run(project, cluster):
     project.code(
-        "test_it.py", "def odd(): time.sleep(600)\ndef test_a(): odd() if RANK == 3 else forever()\ndef test_b(): pass"
+        "test_it.py",
+        """
+        def odd(): time.sleep(600)
+        def test_a(): odd() if RANK == 3 else forever()
+        def test_b(): pass
+        """,
     )
     project.manifest(it={"pytest": "test_it.py", "launcher": "mpirun", "gpus": 4, "nodes": 2, "case_timeout": 2})
     run = project.run(*EMULATED)
@@ -86,7 +91,11 @@ def test_a_deadlock_returns_every_ranks_stack_and_later_cases_run(project, clust
 def test_marked_tests_run_there_too(project, cluster):
     project.write(
         "test_it.py",
-        "import os, pytest\n@pytest.mark.rocm(gpus=2, launcher='mpirun')\ndef test_a(mpi_comm): assert mpi_comm.size == 2",
+        """
+        import os, pytest
+        @pytest.mark.rocm(gpus=2, launcher='mpirun')
+        def test_a(mpi_comm): assert mpi_comm.size == 2
+        """,
     )
     assert project.run(*EMULATED).outcomes == {"test_a": "passed"}
 

@@ -83,7 +83,14 @@ def test_a_suites_files_are_imported_only_by_its_ranks_unless_they_are_named(pro
         "a_tests/folder/conftest.py",
         "a_tests/test_script.py",
     ):
-        project.write(name, "import os\nassert 'RANK' in os.environ, 'imported by the controller'\ndef test_a(): pass")
+        project.write(
+            name,
+            """
+            import os
+            assert 'RANK' in os.environ, 'imported by the controller'
+            def test_a(): pass
+            """,
+        )
     project.write("a_tests/test_other.py", "def test_other(): pass")
     project.manifest(
         "z_ci",
@@ -230,7 +237,12 @@ def test_the_controllers_options_stay_out_of_the_ranks_and_the_suites_own_apply(
     )
     project.write(
         "test_k.py",
-        "import os\ndef test_a(): 1 / 0\ndef test_b(): assert 'PYTEST_XDIST_WORKER' not in os.environ\ndef test_c(): pass",
+        """
+        import os
+        def test_a(): 1 / 0
+        def test_b(): assert 'PYTEST_XDIST_WORKER' not in os.environ
+        def test_c(): pass
+        """,
     )
     project.manifest(it={"pytest": "test_k.py", "gpus": 1, "args": ["-k", "not test_c"]})
     run = project.run("--rocm-emulate=1")
@@ -260,7 +272,11 @@ def test_secrets_stay_out_of_failures(project):
 def test_a_project_that_does_not_use_us_sees_nothing_of_us(project):
     project.write(
         "test_it.py",
-        "import sys\ndef test_a(): assert 'pytest_ortrocm.plugin.context' not in sys.modules\ndef test_b(rank): pass",
+        """
+        import sys
+        def test_a(): assert 'pytest_ortrocm.plugin.context' not in sys.modules
+        def test_b(rank): pass
+        """,
     )
     run = project.run("-v")
     assert run.outcomes == {"test_a": "passed", "test_b": "error"}

@@ -62,22 +62,26 @@ def test_a_warm_rank_is_like_a_cold_one(project):
 
 def test_generators_differ_between_ranks_unless_an_import_seeded_them(project):
     need_modules("torch", "onnxruntime")
-    project.write("seeds.py", "import random, numpy, torch\nrandom.seed(1); numpy.random.seed(1); torch.manual_seed(1)")
+    project.write(
+        "seeds.py",
+        """
+        import random, numpy, torch
+        random.seed(1); numpy.random.seed(1); torch.manual_seed(1)
+        """,
+    )
     project.code(
         "it.py",
         """
         import random, numpy, onnxruntime, torch
-        from onnx import TensorProto, helper
-        constants = {"ratio": numpy.float32(0.5), "training": numpy.bool_(True), "x": numpy.ones(64, "float32")}
-        graph = helper.make_graph(
-            [helper.make_node("Dropout", ["x", "ratio", "training"], ["y"])],
-            "dropout",
-            [helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape) for name, value in constants.items()],
-            [helper.make_tensor_value_info("y", TensorProto.FLOAT, [64])],
-        )
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-        dropped = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {k: numpy.asarray(v) for k, v in constants.items()})
-        mark(f"{sys.argv[1]}-{RANK}", [random.random(), numpy.random.rand(), torch.rand(2).tolist(), dropped[0].tolist()])
+        import onnx.parser
+        model = onnx.parser.parse_model('''
+            <ir_version: 8, opset_import: ["" : 17]>
+            drop (float[64] x, float ratio, bool training) => (float[64] y) { y = Dropout(x, ratio, training) }
+        ''')
+        inputs = {"x": numpy.ones(64, "f"), "ratio": numpy.array(0.5, "f"), "training": numpy.array(True)}
+        dropped = onnxruntime.InferenceSession(model.SerializeToString()).run(None, inputs)[0]
+        draws = [random.random(), numpy.random.rand(), torch.rand(2).tolist(), dropped.tolist()]
+        mark(f"{sys.argv[1]}-{RANK}", draws)
         """,
     )
     libraries = ["numpy.random", "torch", "onnx", "onnxruntime"]
@@ -134,7 +138,12 @@ def test_the_parent_is_private_and_its_death_costs_only_warmth(project):
     project.write("library.py", LIBRARY)
     project.code(
         "first.py",
-        "import library\nmark('parent', library.IMPORTED_BY)\nmark('tmp', os.environ['TMPDIR'])\nawait_mark('go')",
+        """
+        import library
+        mark('parent', library.IMPORTED_BY)
+        mark('tmp', os.environ['TMPDIR'])
+        await_mark('go')
+        """,
     )
     project.write("second.py", "import library")
     project.manifest(defaults={"preload": ["library"]}, first={"script": "first.py"}, second={"script": "second.py"})
@@ -163,7 +172,10 @@ def test_the_python_launchers_are_forked_warm_too(project, launcher):
     need_modules("deepspeed")
     project.code(
         "it.py",
-        "import psutil\nmark('commands', [' '.join(p.cmdline()) for p in psutil.Process().parents()[1].children(True)])",
+        """
+        import psutil
+        mark('commands', [' '.join(p.cmdline()) for p in psutil.Process().parents()[1].children(True)])
+        """,
     )
     project.manifest(it={"script": "it.py", "launcher": launcher, "preload": ["torch"]})
     assert project.run("--rocm-report=report").status == 0

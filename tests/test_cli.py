@@ -80,7 +80,8 @@ def test_plan_shows_commands_and_reasons_and_runs_nothing(project):
     project.manifest(
         defaults={"command": ["touch", "a b"], "launcher": "mpirun"}, fits={"gpus": 2}, wide={"gpus": 4}, other={}
     )
-    run = project.cli("plan", "--rocm-emulate=2", "-m", "gpu")
+    project.use_plugins("xdist.plugin")
+    run = project.cli("plan", "--rocm-emulate=2", "-m", "gpu", "-n2")
     assert "suites.toml::fits: 2 GPUs out of 0,1; 2 ranks under mpirun" in run.out
     assert "-n 2 touch 'a b'" in run.out
     assert "suites.toml::wide: skipped: needs 4 GPUs; --rocm-emulate provides 2" in run.out

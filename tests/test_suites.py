@@ -269,6 +269,20 @@ def test_secrets_stay_out_of_failures(project):
     assert not any(secret in run.out + run.junit.read_text() for secret in ("hunter2", "swordfish"))
 
 
+def test_a_suites_own_secrets_are_hidden_too(project):
+    project.manifest(it={"command": ["sh", "-c", "echo $HUB_TOKEN; false"], "env": {"HUB_TOKEN": "hunter3hunter3"}})
+    assert "End of stdout:\n***" in project.run().text("it")
+    assert "HUB_TOKEN=***" in project.run("--rocm-plan").out
+
+
+def test_on_another_system_everything_is_skipped_with_the_reason(project):
+    project.write("conftest.py", "import sys\nsys.platform = 'darwin'\nsys.modules.update(fcntl=None, pwd=None)")
+    project.manifest(on_gpu={**OK, "gpus": 1}, on_cpu=OK)
+    run = project.run()
+    assert run.outcomes == {"on_gpu": "skipped", "on_cpu": "skipped"}
+    assert "ortrocm: GPUs are found, and suites launched, on Linux only" in run.out
+
+
 def test_a_project_that_does_not_use_us_sees_nothing_of_us(project):
     project.write(
         "test_it.py",

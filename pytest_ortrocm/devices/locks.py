@@ -10,11 +10,9 @@ Layout, version 1 (see docs/guarantees.md):
 Anyone may put anything into the folder, so nothing there is followed, written to or trusted.
 """
 
-import fcntl
 import hashlib
 import json
 import os
-import pwd
 import re
 import stat
 import time
@@ -25,6 +23,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_ortrocm.errors import InputError
+
+with suppress(ImportError):  # Windows lacks them, and finds no GPU to lock
+    import fcntl
+    import pwd
 
 DEFAULT_FOLDER = "/tmp/ortrocm-locks"
 VERSION = 1

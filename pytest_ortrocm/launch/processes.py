@@ -16,8 +16,9 @@ else:
 
 DUMP, STOP = b"d", b"s"  # the commands that go from pytest to a keeper, and on to its ranks' supervisors
 DUMP_SIGNAL = 34 + 9  # a real-time signal, because training code has uses for SIGUSR1 and SIGUSR2
-ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+if os.name == "posix":  # elsewhere this is imported, but never used
+    ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+    IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _PR_SET_CHILD_SUBREAPER = 36
 _KILL_PATIENCE = 10.0  # freeing a GPU's memory can take seconds
 

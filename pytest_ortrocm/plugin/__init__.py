@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Generator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,6 +20,13 @@ _collection = pytest.StashKey["Collection"]()
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     options.add(parser)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
+    if options.given(config, "plan"):  # this pytest must collect for itself, whatever addopts says of xdist
+        vars(config.option).update(numprocesses=0, dist="no", tx=[])
+    return (yield)
 
 
 @pytest.hookimpl(trylast=True)
@@ -47,7 +55,13 @@ def _nearby_manifests(config: pytest.Config) -> list[Path]:
 
 def _activate(config: pytest.Config, manifests: list[Path] | None = None) -> Collection:
     if _collection not in config.stash:
-        from pytest_ortrocm.plugin.assembly import assemble
+        # Past pytest's assertion rewriter, which would compile all our modules anew wherever it cannot cache them.
+        rewriter = config.pluginmanager.rewrite_hook
+        finders, sys.meta_path[:] = sys.meta_path[:], [finder for finder in sys.meta_path if finder is not rewriter]
+        try:
+            from pytest_ortrocm.plugin.assembly import assemble
+        finally:
+            sys.meta_path[:] = finders
 
         config.stash[_collection] = assemble(config, manifests or [])
     return config.stash[_collection]

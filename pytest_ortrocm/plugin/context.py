@@ -8,6 +8,7 @@ import os
 import shlex
 import tempfile
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -60,7 +61,8 @@ class Context:
         default = config.rootpath / DEFAULT_FILE
         self.exclusions = read_exclusions(self.option("exclude") or [default] * default.exists())
         self.secrets = {**os.environ, **self.vars}
-        self.redact = redactor(self.secrets)
+        self._redact = redactor(self.secrets)
+        self._suite_variables: set[tuple[str, str]] = set()
         self.markers = list(AUTOMATIC_MARKERS)  # those that we registered
         self.entries: list[Entry] = []  # the selected ones
         self.stopped_early: list[str] = []  # the launches that -x ended
@@ -73,6 +75,17 @@ class Context:
 
     def option(self, name: str) -> Any:
         return options.get(self.config, name)
+
+    def redact(self, text: str) -> str:
+        return self._redact(text)
+
+    def learn_secrets(self, env: Iterable[tuple[str, str]]) -> None:
+        """A suite's own variables may be secret too. Two suites may give one name different values."""
+        if new := set(env) - self._suite_variables:
+            self._suite_variables |= new
+            secret = [(name, value) for name, value in new if redactor({name: value})(value) != value]
+            self.secrets |= {f"{next(self._numbers)}_{name}": value for name, value in secret}
+            self._redact = redactor(self.secrets) if secret else self._redact
 
     def warn(self, message: str, file: str = "pytest-ortrocm", line: int = 0) -> None:
         warning = warnings.WarningMessage(message, pytest.PytestWarning, file, line)

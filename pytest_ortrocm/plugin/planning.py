@@ -57,6 +57,7 @@ def admit(context: Context, entry: Entry) -> SuiteRun | Placement | Skip | Resul
     except InputError as error:
         return Result(problems=[Problem(str(error), str(error))])
     entry.gpus = (plan.placement if isinstance(plan, SuiteRun) else plan).gpus
+    context.learn_secrets((plan if isinstance(plan, SuiteRun) else entry).suite.env)
     return plan
 
 

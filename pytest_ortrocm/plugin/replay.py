@@ -23,7 +23,7 @@ class Replay:
         self.driver = driver
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         """A marked test's fixtures and body are for its ranks. Here its phases only tell what happened there."""
         if entry := item.stash.get(entry_key, None):
             for method, phase in (("setup", "setup"), ("runtest", "call"), ("teardown", "teardown")):

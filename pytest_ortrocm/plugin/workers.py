@@ -1,9 +1,8 @@
 """pytest-xdist. Workers share GPUs through the lock folder, as separate runs do; this is what else they share."""
 
-import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,9 @@ from typing import Any
 import pytest
 
 from pytest_ortrocm.plugin.context import Context, Entry
+
+with suppress(ImportError):  # Windows lacks it, and launches nothing
+    import fcntl
 
 _STOP_FILE = "ortrocm-stop"
 
@@ -77,7 +79,8 @@ class Turnstile:
 
     @contextmanager
     def other_test(self) -> Iterator[None]:
-        with self._side("others", "launches") if self.context.entries else ExitStack():
+        apart = self.context.entries and self._folder and self.context.supply.pool
+        with self._side("others", "launches") if apart else ExitStack():
             yield
 
     @contextmanager

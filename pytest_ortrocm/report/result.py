@@ -1,5 +1,6 @@
 """What came of running a suite."""
 
+import traceback
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -41,6 +42,10 @@ class Problem:
 
     message: str
     detail: str = ""
+
+    @classmethod
+    def internal(cls, error: Exception) -> "Problem":
+        return cls(f"pytest-ortrocm failed: {error!r}", "".join(traceback.format_exception(error)))
 
 
 @dataclass

@@ -237,7 +237,7 @@ class Engine:
         except (InputError, OSError) as error:
             job.fail(Problem(str(error)))
         except Exception as error:
-            job.fail(Problem(f"pytest-ortrocm failed: {error!r}", traceback.format_exc()))
+            job.fail(Problem.internal(error))
         try:
             job.result.interrupted = job.cancelled.is_set()
             job.finish(job)

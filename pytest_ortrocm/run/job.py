@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_ortrocm.devices.gpu import Gpu
+from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.launch.launch import Launch, Program, Setup
 from pytest_ortrocm.launch.parents import ParentGone
 from pytest_ortrocm.report.result import Case, Problem, Result
@@ -187,4 +188,6 @@ class Lease:
             except ParentGone as reason:
                 if (note := f"ran cold, because {reason}") not in job.result.notes and not job.cancelled.is_set():
                     job.result.notes.append(note)
+        if job.cancelled.is_set():
+            raise InputError("interrupted")
         return self.parents.start_cold(launch)

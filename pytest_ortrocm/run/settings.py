@@ -24,6 +24,7 @@ CLUSTER_JOBS = 16  # in flight at once, unless --rocm-jobs says otherwise
 _RANK_SIGNS = {
     "ORTROCM_OUTPUT_DIR": "another pytest-ortrocm launch",
     "OMPI_COMM_WORLD_SIZE": "mpirun",
+    "OMPI_COMM_WORLD_RANK": "mpirun",
     "MPI_LOCALNRANKS": "mpirun",
     "TORCHELASTIC_RUN_ID": "torchrun",
     "CROSS_RANK": "deepspeed",
@@ -32,9 +33,10 @@ _RANK_SIGNS = {
 
 def outer_launcher(environ: Mapping[str, str]) -> str | None:
     """What this process is a rank of, if anything."""
-    if environ.get("PMI_SIZE", "1") != "1" and "MPI_LOCALNRANKS" not in environ:
-        return "an MPI launcher (PMI_SIZE is set)"
-    return next((f"{launcher} ({name} is set)" for name, launcher in _RANK_SIGNS.items() if name in environ), None)
+    signs = [f"{launcher} ({name} is set)" for name, launcher in _RANK_SIGNS.items() if name in environ]
+    for name, size in (("PMI_RANK", "PMI_SIZE"), ("LOCAL_RANK", "WORLD_SIZE")):
+        signs += [f"a launcher ({name} is set)"] * (name in environ and environ.get(size, "1") != "1")
+    return next(iter(signs), None)
 
 
 def read_grace(environ: Mapping[str, str]) -> float:

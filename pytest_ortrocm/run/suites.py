@@ -1,6 +1,7 @@
 """From a manifest's suite to its jobs, and from their results to the suite's."""
 
 import itertools
+import os
 import re
 import threading
 import time
@@ -8,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pytest_ortrocm.devices.inventory import EMULATED
 from pytest_ortrocm.errors import suggest
 from pytest_ortrocm.report.result import Case, Problem, Result
 from pytest_ortrocm.run.job import Job
@@ -54,9 +56,7 @@ class SuiteRun:
         self.placement: Placement = choices.supply.place(suite, one_model="sku" in used)
         self.folder = folder()
         self.output_dir = self.folder / "output"
-        self._shared_baselines = [
-            gate.name for gate in suite.gates if "sku" not in manifest.names_behind(gate.baseline)
-        ]
+
         try:
             self._fill_in(suite, [name.removeprefix("data.") for name in sorted(used) if name.startswith("data.")])
         except EmptyVar as empty:
@@ -103,7 +103,10 @@ class SuiteRun:
                 finished.add(job)
                 if len(finished) < count and not job.cancelled.is_set():
                     return
-                result = self._conclude([job for job in jobs if job in finished])
+                try:
+                    result = self._conclude([job for job in jobs if job in finished])
+                except Exception as error:  # pytest is waiting for a result, whatever it is
+                    result = Result(problems=[Problem.internal(error)])
                 skips = [job.skip for job in finished if job.skip]
             if skips and result.launches:
                 result.problems.append(Problem(skips[0].reason))
@@ -167,6 +170,7 @@ class SuiteRun:
             [gate for gate in self.suite.gates if not self.wanted or gate.name in self.wanted],
             self.choices,
         )
+        emulated = choices.supply.inventory.emulated
         excluded = {gate.name: reason for gate in gates if (reason := self._exclusion(gate.name))}
         result.cases += judge(
             [gate for gate in gates if gate.name not in excluded],
@@ -175,9 +179,12 @@ class SuiteRun:
             otherwise_passed=not result.failed,
             update=choices.update_baselines,
             strict=choices.strict,
-            protect_existing=self._shared_baselines if choices.supply.inventory.emulated else (),
+            protect_existing=[gate.name for gate in gates if emulated and self._may_be_real(gate.baseline)],
         )
         result.cases += [Case(name, "skipped", reason) for name, reason in excluded.items()]
+
+    def _may_be_real(self, baseline: str) -> bool:
+        return EMULATED not in os.path.relpath(baseline or ".", self.manifest.path.parent)
 
 
 def _selects(wanted: str, name: str) -> bool:

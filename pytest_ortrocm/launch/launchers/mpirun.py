@@ -55,7 +55,9 @@ class Mpirun(Launcher):
             # Separate mpiruns would all bind to the same cores.
             options = ["--bind-to", "none", *(["--allow-run-as-root"] if os.geteuid() == 0 else [])]
             # Naming the host keeps the ranks beside their lease inside a cluster's allocation too.
-            place = ["--map-by", f"ppr:{layout.local_ranks}:node"] if spread else ["--host", "localhost"]
+            place = (
+                ["--map-by", f"ppr:{layout.local_ranks}:node"] if spread else ["--host", f"localhost:{layout.ranks}"]
+            )
             options += ["--oversubscribe", *place]
         elif "HYDRA" in version(program) or "Intel" in version(program):
             options = ["-ppn", str(layout.local_ranks)] if spread else ["-launcher", "fork", "-hosts", "localhost"]

@@ -56,7 +56,7 @@ def _nearby_manifests(config: pytest.Config) -> list[Path]:
 def _activate(config: pytest.Config, manifests: list[Path] | None = None) -> Collection:
     if _collection not in config.stash:
         # Past pytest's assertion rewriter, which would compile all our modules anew wherever it cannot cache them.
-        rewriter = config.pluginmanager.rewrite_hook
+        rewriter: object = config.pluginmanager.rewrite_hook
         finders, sys.meta_path[:] = sys.meta_path[:], [finder for finder in sys.meta_path if finder is not rewriter]
         try:
             from pytest_ortrocm.plugin.assembly import assemble

@@ -1,8 +1,8 @@
 """Turning faulthandler's dumps into stacks that can be read and compared."""
 
 import linecache
+import os
 import re
-import sysconfig
 from pathlib import Path
 
 _THREAD = re.compile(r"^(?:Current thread|Thread|Stack)\b.*most recent call first\):$", re.M)
@@ -10,7 +10,7 @@ _FRAME = re.compile(r'^  File "(.*)", line (\d+|\?\?\?) in (.*)$', re.M)
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 _OURS = f"{Path(__file__).parents[1]}/"
 _MACHINERY = re.compile(r"/(_pytest|pluggy|pytest)/|<frozen (runpy|importlib)|/runpy\.py$")
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
 
 def readable_stack(dump: str) -> str:

@@ -140,6 +140,12 @@ def test_nvidia_gpus_serve_where_there_is_no_amd_one(tmp_path):
     assert found(tmp_path).backend == "rocm"
 
 
+def test_an_nvidia_driver_without_its_tool_is_named(tmp_path):
+    (tmp_path / "dev").mkdir()
+    (tmp_path / "dev/nvidiactl").touch()
+    assert found(tmp_path).losses == ["NVIDIA's driver is loaded, but nvidia-smi is not on PATH"]
+
+
 def test_other_systems_find_no_gpu_and_say_so(tmp_path, monkeypatch):
     write_topology(tmp_path, 1)
     monkeypatch.setattr("sys.platform", "darwin")

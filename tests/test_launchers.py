@@ -85,7 +85,7 @@ def test_a_rank_whose_torch_cannot_see_its_gpus_fails(project):
     project.manifest(
         defaults={"gpus": 1},
         cases={"pytest": "test_it.py"},
-        script={"script": "test_it.py"},
+        script={"command": ["python", "-u", "test_it.py"]},
         warm={"script": "test_it.py", "preload": ["torch"]},
     )
     run = project.run()

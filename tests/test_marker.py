@@ -14,7 +14,9 @@ def test_marked_tests_are_ordinary_items(project):
     project.write(
         "pytest.ini", "[pytest]\nfilterwarnings = error::FutureWarning\njunit_logging = all\njunit_family = xunit1"
     )
-    project.write("conftest.py", "def pytest_addoption(parser): parser.addoption('--size', type=int)")
+    project.write(
+        "conftest.py", "def pytest_addoption(parser): parser.getgroup('sharding').addoption('--size', type=int)"
+    )
     write(
         project,
         """
@@ -205,6 +207,33 @@ def test_a_test_that_its_ranks_cannot_find_fails(project):
     write(project, "assert RANK < 0, 'only here'\n@pytest.mark.rocm(gpus=0)\ndef test_b(): pass", "test_import.py")
     assert "the ranks did not collect it" in project.run("test_it.py").out
     assert "only here" in project.run("test_import.py").message("test_b")
+
+
+def test_tests_outside_the_root_directory_are_told_apart(project):
+    project.write("ci/pytest.ini", "[pytest]")
+    for name in "ab":
+        write(project, f"@pytest.mark.rocm(gpus=0)\ndef test_x(): assert {name == 'b'}", f"tests/test_{name}.py")
+    for paths in (["tests"], ["tests/test_a.py", "tests/test_b.py"]):
+        assert "1 failed, 1 passed" in project.run("-c", "ci/pytest.ini", *paths).out
+
+
+@pytest.mark.parametrize("workers", [[], ["-n1"]])
+def test_a_bad_exit_is_not_lost_when_a_hook_skips_the_last_test(project, workers):
+    project.use_plugins("xdist.plugin")
+    project.write(
+        "conftest.py", "import pytest\ndef pytest_runtest_setup(item): item.name == 'test_b' and pytest.skip()"
+    )
+    write(
+        project,
+        """
+        pytestmark = pytest.mark.rocm(gpus=0)
+        def test_a(): __import__("atexit").register(os._exit, 3)
+        def test_b(): pass
+        """,
+    )
+    run = project.run(*workers)
+    assert "1 passed, 1 skipped, 1 error" in run.out
+    assert "exited with code 3" in run.out
 
 
 def test_a_marked_test_inside_a_smaller_suite_does_not_pass(project):

@@ -1,6 +1,7 @@
 """``--rocm-slurm`` on a real two-node cluster."""
 
 import signal
+import sys
 
 import pytest
 from harness import alive, need_modules, wait_for
@@ -97,7 +98,9 @@ def test_marked_tests_run_there_too(project, cluster):
         def test_a(mpi_comm): assert mpi_comm.size == 2
         """,
     )
-    assert project.run(*EMULATED).outcomes == {"test_a": "passed"}
+    project.use_plugins("xdist.plugin")
+    assert "1 passed" in project.spawn(sys.executable, "-m", "pytest", "-n1", *EMULATED).finish().out
+    assert list(project.path.glob(".pytest_cache/d/ortrocm-logs/*/*/launch-1/rank-1.stdout.log"))  # which nodes share
 
 
 def test_what_the_partition_cannot_supply_is_skipped(project, cluster):

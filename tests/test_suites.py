@@ -250,6 +250,13 @@ def test_the_controllers_options_stay_out_of_the_ranks_and_the_suites_own_apply(
     assert not (project.path / "leak.xml").exists()
 
 
+def test_further_files_in_args_run_too(project):
+    project.write("test_a.py", "def test_a(): pass")
+    project.write("test_b.py", "def test_b(): assert 0")
+    project.manifest(it={"pytest": "test_a.py", "args": ["test_b.py"]})
+    assert project.run().message("it").startswith("test_b.py::test_b: assert 0")
+
+
 def test_dash_s_streams_output_with_labels(project):
     project.code("it.py", "print('early', RANK)\nawait_mark('seen')\nprint('no newline', end='', file=sys.stderr)")
     project.manifest(it={"script": "it.py", "launcher": "mpirun", "gpus": 2})

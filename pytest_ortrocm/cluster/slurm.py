@@ -24,7 +24,9 @@ from pytest_ortrocm.spec.suite import Suite
 QUEUE_INTERVAL = 5.0  # the least time between two questions to the controller, however many jobs wait
 KEPT_RUNS = 3
 _PATIENCE = 60
-_OURS = re.compile(r"-[NnG].*|--(nodes|ntasks|ntasks-per-\w+|gpus|gpus-per-\w+|gres|input|export|job-name)(=.*)?")
+_OURS = re.compile(
+    r"-[NnG].*|--(nodes|ntasks|ntasks-per-\w+|gpus|gpus-per-\w+|gres|input|export|job-name|overlap)(=.*)?"
+)
 
 
 def ask(environ: Mapping[str, str], *command: str) -> str:

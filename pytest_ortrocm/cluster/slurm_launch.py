@@ -27,7 +27,9 @@ if TYPE_CHECKING:
     from pytest_ortrocm.launch.channel import Message
 
 # An allocation exports what it asked for, and srun would ask for all of that again.
-_INHERITED_REQUEST = re.compile(r"(SLURM|SRUN)_(NTASKS|NPROCS|GPUS|GRES|TRES_|CPUS_PER_|CPU_BIND|DISTRIBUTION).*")
+_INHERITED_REQUEST = re.compile(
+    r"(SLURM|SRUN)_(NTASKS|NPROCS|GPUS|GRES|TRES_|CPUS_PER_|CPU_BIND|DISTRIBUTION|OVERLAP).*"
+)
 _ENDED_BY_SLURM = re.compile(r"\*\*\* .*? \*\*\*|.*(?:[Nn]ode failure|revoked|Force Terminated|[Pp]reempt).*")
 _QUIET_START = 1.0  # a job that starts this soon costs the controller no question
 _LOG_BYTES = 4000

@@ -40,17 +40,21 @@ class Inventory:
         return [*self.notes, *(f"{mask.setting}: {mask.cause}" for mask in self.masks if mask.cause)]
 
 
+def sysroot(environ: Mapping[str, str]) -> Path:
+    return Path(environ.get("ORTROCM_SYSROOT") or "/")
+
+
 def discover(environ: Mapping[str, str], emulate: int | None = None) -> Inventory:
     if sys.platform != "linux":
         return Inventory("cpu", notes=("GPUs are found, and suites launched, on Linux only",))
     if emulate is not None:
         gpus = [Gpu(index, f"{EMULATED}{index}", EMULATED, EMULATED) for index in range(emulate)]
         return Inventory("cpu", tuple(gpus), tuple(apply_masks(gpus, environ)), emulated=True)
-    backend = "rocm"
-    gpus, notes = kfd.read_gpus(Path(environ.get("ORTROCM_SYSROOT") or "/"))
+    backend, root = "rocm", sysroot(environ)
+    gpus, notes = kfd.read_gpus(root)
     if not gpus:
         backend = "cuda"
-        gpus, more = nvidia.read_gpus(environ)
+        gpus, more = nvidia.read_gpus(root, environ)
         notes += more
     masks = apply_masks(gpus, environ, nvidia=backend == "cuda") if gpus else []
     return Inventory(backend if gpus else "cpu", tuple(gpus), tuple(masks), tuple(notes))

@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Mapping
+from pathlib import Path
 
 from pytest_ortrocm.devices.gpu import Gpu
 
@@ -11,10 +12,10 @@ _PATIENCE = 30
 _BRANDS = ("NVIDIA", "Tesla", "GeForce", "Quadro")
 
 
-def read_gpus(environ: Mapping[str, str]) -> tuple[list[Gpu], list[str]]:
+def read_gpus(root: Path, environ: Mapping[str, str]) -> tuple[list[Gpu], list[str]]:
     """The GPUs in PCI order, or the reason why an installed driver lists none."""
     if not (program := shutil.which("nvidia-smi", path=environ.get("PATH"))):
-        return [], []
+        return [], ["NVIDIA's driver is loaded, but nvidia-smi is not on PATH"] * (root / "dev/nvidiactl").exists()
     command = [program, "--query-gpu=uuid,memory.total,compute_cap,name", "--format=csv,noheader,nounits"]
     try:
         done = subprocess.run(

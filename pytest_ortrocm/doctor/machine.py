@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from pytest_ortrocm.devices.inventory import Inventory, count, describe
+from pytest_ortrocm.devices.inventory import Inventory, count, describe, sysroot
 from pytest_ortrocm.devices.kfd import ACCESS_FIX
 from pytest_ortrocm.devices.locks import LockFolder
 from pytest_ortrocm.devices.masks import CUDA, HIP
@@ -60,7 +60,7 @@ def checks(inventory: Inventory, environ: Mapping[str, str]) -> Iterator[Check]:
         yield Check("GPUs", "note" if inventory.gpus else "problem", note, fix)
     yield from _masks(inventory, environ)
     if not inventory.emulated:
-        yield from _device_files(Path(environ.get("ORTROCM_SYSROOT") or "/"))
+        yield from _device_files(sysroot(environ))
     yield _lock_folder(environ)
     yield from _launchers(activated(environ))
     if launcher := outer_launcher(environ):

@@ -102,9 +102,12 @@ def tell(fd: int, command: bytes) -> None:
         return
 
 
-def connect(path: str) -> int:
-    link = _socket.socket(_socket.AF_UNIX)
-    link.connect(path)
+def connect(path: str, patience: float) -> int:
+    link, deadline = _socket.socket(_socket.AF_UNIX), time.monotonic() + patience
+    while error := link.connect_ex(path):
+        if time.monotonic() >= deadline:
+            raise OSError(error, os.strerror(error), path)
+        time.sleep(0.05)
     return link.detach()
 
 

@@ -98,6 +98,6 @@ class _Watcher:
         yield
         if late:
             _activate(self.config)
-            for name in ("ortrocm-records", "ortrocm-terminal"):
+            for name in ("ortrocm-records", "ortrocm-terminal", "ortrocm-xdist"):
                 if plugin := self.config.pluginmanager.get_plugin(name):
                     plugin.pytest_runtest_logreport(report)

@@ -142,10 +142,15 @@ class Context:
     @cached_property
     def folder(self) -> Path:
         """For this run's logs. pytest keeps the last few, as it does those of ``tmp_path``."""
-        if self.slurm and not self.config.getoption("basetemp", None):
-            return self.slurm.log_folder(self.config.rootpath)
         factory = getattr(self.config, "_tmp_path_factory", None)
-        return Path(factory.mktemp("ortrocm") if factory else tempfile.mkdtemp(prefix="ortrocm-logs-"))
+        # xdist gives each worker a basetemp, so only the controller knows whether the user chose one.
+        chosen = getattr(self.config, "workerinput", {}).get("rocm_basetemp", self.config.getoption("basetemp", None))
+        try:
+            if self.slurm and not chosen:
+                return self.slurm.log_folder(self.config.rootpath)
+            return Path(factory.mktemp("ortrocm") if factory else tempfile.mkdtemp(prefix="ortrocm-logs-"))
+        except OSError as error:
+            raise pytest.UsageError(f"cannot make a folder for the logs ({error}); name one with --basetemp") from None
 
     def new_folder(self, name: str) -> Path:
         """A name for one attempt's logs. The folder is made when something starts."""

@@ -14,7 +14,7 @@ from pytest_ortrocm.plugin import planning
 from pytest_ortrocm.plugin.context import Context, Entry
 from pytest_ortrocm.plugin.live import Live
 from pytest_ortrocm.plugin.marker import batch_key
-from pytest_ortrocm.report.result import Case, Result
+from pytest_ortrocm.report.result import Case, Problem, Result
 from pytest_ortrocm.run.engine import Engine
 from pytest_ortrocm.run.job import Job
 from pytest_ortrocm.run.suites import SuiteRun
@@ -34,6 +34,7 @@ class Dispatch:
         self.inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self.closed = False
         self.active: set[Job] = set()
+        self.unclaimed: list[Problem] = []  # of batches that ended after their last result had gone out
         self._failing: set[Entry] = set()  # failed, and not yet counted by pytest
 
     @cached_property
@@ -74,6 +75,7 @@ class Dispatch:
         """A job for marked tests. ``owed`` holds, in order, those whose turns have been fed to it."""
 
         def deliver(job: Job, case: Case) -> None:
+            case.name = owed[0].item.name
             launch = replace(job.result.launches[-1])
             result = Result([case], [], [launch], case.duration, list(job.result.notes), job.slow_imports)
             result.interrupted = job.cancelled.is_set()
@@ -90,6 +92,8 @@ class Dispatch:
     def _settle(self, job: Job, owed: list[Entry]) -> None:
         """Deal with the tests that a finished batch did not get to."""
         self.active.discard(job)
+        if not (owed or job.halted):
+            self.unclaimed += job.result.problems
         if self.closed or not owed:
             return
         if not (job.result.problems or job.skip):

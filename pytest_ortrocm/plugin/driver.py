@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from pytest_ortrocm.launch.logs import printable
 from pytest_ortrocm.plugin import planning
 from pytest_ortrocm.plugin.context import Context, Entry, entry_key
 from pytest_ortrocm.plugin.dispatch import Dispatch, Plan
@@ -117,15 +118,32 @@ class Driver:
     def pytest_runtest_protocol(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> Generator[None, object, object]:
-        if not (entry := item.stash.get(entry_key, None)):
+        if entry_key not in item.stash:
             with self.turnstile.other_test():
                 return (yield)
         self._next = nextitem.stash.get(entry_key, None) if nextitem and not self._in_own_loop else None
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
+        """A batch's last test answers for how its launch ended, even if a hook here has skipped that test."""
+        entry = item.stash.get(entry_key, None)
         try:
-            return (yield)
+            yield
         finally:
-            if not (self._open and self._next and batch_key(self._next) == self._open[0]):
+            if entry and not (self._open and self._next and batch_key(self._next) == self._open[0]):
                 self._end_launches(entry)
+        if not (entry and self._dispatch) or entry.manifest:
+            return
+        unread = (
+            [*entry.fresh.cases, *entry.fresh.problems]
+            if isinstance(entry.fresh, Result) and entry.fresh.failed
+            else []
+        )
+        failures, entry.fresh, self._dispatch.unclaimed = [*unread, *self._dispatch.unclaimed], None, []
+        if failures:
+            text = "\n\n".join(failure.detail or failure.message for failure in failures)
+            pytest.fail(printable(self.context.redact(text)), pytrace=False)
 
     def take(self, entry: Entry) -> Result | Skip:
         """The item's result. Under xdist, and for a rerun, this launches it and waits."""

@@ -11,7 +11,7 @@ from _pytest.skipping import evaluate_skip_marks, evaluate_xfail_marks
 
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.plugin.context import Context, Entry
-from pytest_ortrocm.rank.timeouts import marked_timeout
+from pytest_ortrocm.rank.items import full_name, marked_timeout
 from pytest_ortrocm.report.result import Case, Problem, Result
 from pytest_ortrocm.run.job import Batch, Job, Turn
 from pytest_ortrocm.run.settings import outer_launcher
@@ -118,6 +118,10 @@ def batch_job(
     return Job(suite, placement, label, folder, folder / "output", finish, seconds, batch=batch)
 
 
+def _name(entry: Entry) -> str:
+    return full_name(entry.item.nodeid, entry.item.path)
+
+
 def turn(entry: Entry, following: Entry | None) -> Turn:
     timeout = entry.suite.timeout or _pytest_timeout(entry.item) or DEFAULT_TIMEOUT
-    return Turn(entry.item.nodeid, following.item.nodeid if following else None, timeout)
+    return Turn(_name(entry), following and _name(following), timeout)

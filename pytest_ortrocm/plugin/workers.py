@@ -27,18 +27,20 @@ class Controller:
 
     def __init__(self, context: Context) -> None:
         self.context = context
+        self._failures = 0
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput["rocm_pool"] = [gpu.key for gpu in self.context.supply.pool]
+        node.workerinput["rocm_basetemp"] = bool(self.context.config.getoption("basetemp", None))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        # xdist counts the failure just after this.
+        self._failures += report.failed
         most, session = (
             self.context.config.getoption("maxfail"),
             self.context.config.pluginmanager.get_plugin("dsession"),
         )
-        if report.failed and most and session and session.countfailures + 1 >= most:
+        if report.failed and most and session and self._failures >= most:
             self._stop_workers()
 
     def pytest_keyboard_interrupt(self) -> None:

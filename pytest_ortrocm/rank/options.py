@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 from typing import TYPE_CHECKING
 
 import pytest
@@ -14,8 +15,19 @@ import pytest
 if TYPE_CHECKING:
     from pytest_ortrocm.launch.channel import Message
 
-# Plugins that write reports put their options into pytest's group "terminal reporting", or into one of their own.
-_GROUPS = ("report", "xdist", "cov", "rerun", "split", "shard", "testmon")
+# How an option group's name starts, and the module that must be loaded for it to be a plugin's and not the user's.
+# Most plugins that write reports use the first.
+_GROUPS = {
+    "terminal reporting": "pytest",
+    "xdist": "xdist",
+    "cov": "pytest_cov",
+    "rerunfailures": "pytest_rerunfailures",
+    "jsonreport": "pytest_jsonreport",
+    "reporting": "allure_pytest",
+    "Split": "pytest_split",
+    "shard": "pytest_shard",
+    "testmon": "testmon",
+}
 _OPTIONS = (
     *("keyword", "markexpr", "deselect", "ignore", "ignore_glob", "pyargs", "maxfail"),
     *("lf", "failedfirst", "newfirst", "cacheclear", "stepwise", "stepwise_skip", "stepwise_reset"),
@@ -26,7 +38,8 @@ _OPTIONS = (
 def isolate(config: pytest.Config, options: argparse.Namespace, settings: Message, basetemp: str) -> None:
     """Reset those options in ``options`` to what the suite's own ``args`` say, and apply ours."""
     own = config._parser.parse_known_args(settings["own_args"])
-    groups = [group for group in config._parser._groups if any(word in group.name.lower() for word in _GROUPS)]
+    loaded = [name.split() for name, module in _GROUPS.items() if module in sys.modules]
+    groups = [group for group in config._parser._groups if any(group.name.split()[: len(n)] == n for n in loaded)]
     for name in (*_OPTIONS, *(option.dest for group in groups for option in group.options)):
         if hasattr(own, name):
             setattr(options, name, getattr(own, name))

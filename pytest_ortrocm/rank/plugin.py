@@ -18,8 +18,8 @@ from _pytest import runner
 
 from pytest_ortrocm.launch import channel
 from pytest_ortrocm.rank import options, program
+from pytest_ortrocm.rank.items import full_name, marked_timeout
 from pytest_ortrocm.rank.program import clip
-from pytest_ortrocm.rank.timeouts import marked_timeout
 
 if TYPE_CHECKING:
     from pytest_ortrocm.launch.channel import Message
@@ -48,7 +48,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
     _isolate(config, config.option)
-    config.args = list(this_rank().plan["pytest"]["paths"])
+    settings = this_rank().plan["pytest"]
+    config.args = [*settings["paths"], *config._parser.parse_known_args(settings["own_args"]).file_or_dir]
     config.pluginmanager.register(Reporter(this_rank()))
     return (yield)
 
@@ -81,11 +82,13 @@ class Reporter:
         self.rank.show_stacks_on_faults()  # pytest has just pointed them at stderr
 
     def _name(self, nodeid: str, path: Path) -> str:
-        """A marked test goes by its node id; a suite's case by the part of it below the suite's own path."""
+        """A suite's case goes by what is below the suite's own path."""
         if (base := self.settings["base"]) is None:
-            return nodeid
-        inner = nodeid.partition("::")[2]
-        return "::".join(filter(None, [os.path.relpath(path, base) if str(path) != base else "", inner])) or path.name
+            return full_name(nodeid, path)
+        file = (
+            "" if str(path) == base else os.path.relpath(path, base if os.path.isdir(base) else os.path.dirname(base))
+        )
+        return "::".join(filter(None, [file, nodeid.partition("::")[2]])) or path.name
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:

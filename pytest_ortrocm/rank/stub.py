@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from pytest_ortrocm.launch.channel import Message
     from pytest_ortrocm.launch.preload import Warmth
 
+_OTHER_NODES_LAG = 120.0  # mpirun starts from the first node, and may be quicker than this node's keeper
+
 
 def main(control: str) -> NoReturn:
     plan = _read_plan(control)
@@ -26,7 +28,8 @@ def main(control: str) -> NoReturn:
     if not numbers and plan["ranks"] > 1:
         sys.exit(f"the launcher set none of {', '.join(plan['rank_variables'])}, so this rank has no number")
     rank = int(numbers[0]) if numbers else 0
-    keeper = channel.connect(f"{plan['tmp']}-{rank // (plan['ranks'] // plan['nodes'])}/keeper")
+    door = f"{plan['tmp']}-{rank // (plan['ranks'] // plan['nodes'])}/keeper"
+    keeper = channel.connect(door, _OTHER_NODES_LAG * (plan["nodes"] > 1))
     if plan["warm"]:
         # MPICH's ranks talk to their launcher through an inherited socket.
         fds = [0, 1, 2, *([int(os.environ["PMI_FD"])] if "PMI_FD" in os.environ else [])]

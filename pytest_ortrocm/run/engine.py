@@ -178,9 +178,14 @@ class Engine:
         hold = self._locks.take(start.keys, start.request.label) if start.keys else None
         if isinstance(hold, str):
             return hold
-        job = self._queue.pop(start.request)
-        run = self._running[job] = Running(job, start, hold, time.monotonic())
-        threading.Thread(target=self._work, args=(run,), name=f"ortrocm-{job.label}", daemon=True).start()
+        run = Running(self._queue[start.request], start, hold, time.monotonic())
+        try:
+            threading.Thread(target=self._work, args=(run,), name=f"ortrocm-{run.job.label}", daemon=True).start()
+        except RuntimeError:
+            if hold:
+                hold.release()
+            raise
+        self._running[self._queue.pop(start.request)] = run
         return None
 
     def _reserve(self, wanted: Start | None) -> None:

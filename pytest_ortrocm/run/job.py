@@ -188,6 +188,6 @@ class Lease:
             except ParentGone as reason:
                 if (note := f"ran cold, because {reason}") not in job.result.notes and not job.cancelled.is_set():
                     job.result.notes.append(note)
-        if job.cancelled.is_set():
-            raise InputError("interrupted")
+        if job.cancelled.is_set() or launch.faults:
+            raise InputError(launch.faults[0].message if launch.faults else "interrupted")
         return self.parents.start_cold(launch)

@@ -95,7 +95,7 @@ class Parents:
             slot.read = slot.parent.await_preload(limit, launch.cancelled)
             program = Program(["-c", "from pytest_ortrocm.rank.probe import main; main()"], python=True)
             probe = replace(setup, program=program, folder=folder / "probe", launcher="direct", ranks=1, extras={})
-            _probe(slot.parent, replace(probe, gpus=setup.gpus[-1:], stream=None, passthrough=False), launch.cancelled)
+            _probe(slot.parent, replace(probe, gpus=setup.gpus[-1:], stream=None, passthrough=False), launch)
         except ParentGone as refusal:
             slot.refusal = f"{refusal} (see {folder})"
             self._close([slot])
@@ -111,13 +111,16 @@ class Parents:
                 slot.parent = None
 
 
-def _probe(parent: Parent, setup: Setup, cancelled: threading.Event) -> None:
-    launch = Launch(setup, cancelled)
+def _probe(parent: Parent, setup: Setup, waiting: Launch) -> None:
+    launch = Launch(setup, waiting.cancelled)
     limit = Limit(time.monotonic() + PROBE_LIMIT, f"no answer within {PROBE_LIMIT:g} s")
     try:
         launch.start(parent)
         problem = await_exit(launch, lambda: limit)
     finally:
         launch.close()
+    if launch.held_on:  # it still has the GPUs, so a cold launch must not follow it there
+        waiting.held_on, waiting.stuck = True, launch.stuck
+        waiting.faults += launch.faults
     if problem:
         raise ParentGone(f"a trial fork failed: {problem.message}")

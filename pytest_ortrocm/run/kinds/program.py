@@ -17,6 +17,8 @@ def program_of(suite: Suite) -> Program:
         return Program(words, python=True, local_rank=LAUNCHERS[suite.launcher].passes_local_rank)
     if words[0] not in PYTHONS:
         return Program(words, python=False)
+    if words[1:2] == ["-u"]:  # ranks are unbuffered anyway
+        del words[1]
     # Where the words are plain, the rank is the interpreter itself, and so gets stacks, coverage and preload.
     plain = len(words) > 1 and (words[1].endswith(".py") or (words[1] in ("-m", "-c") and len(words) > 2))
     return Program(words[1:], python=True) if plain else Program([sys.executable, *words[1:]], python=False)

@@ -1,6 +1,13 @@
-"""pytest-timeout's marker, which a rank and the controlling pytest both read."""
+"""What a rank and the controlling pytest must read alike from an item."""
+
+from pathlib import Path
 
 import pytest
+
+
+def full_name(nodeid: str, path: Path) -> str:
+    """A marked test's name in every process. Outside the root directory, its node id depends on the arguments."""
+    return "".join([str(path), *nodeid.partition("::")[1:]])
 
 
 def marked_timeout(item: pytest.Item) -> float | None:

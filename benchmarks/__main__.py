@@ -18,7 +18,8 @@ BENCHMARKS = {
     "launch": overhead.one_more_launch,
     "startup": overhead.start_up,
     "collection": overhead.collection,
-    "marker": rivals.marked_tests,
+    "marker": rivals.marker_against_mpiexec,
+    "plugins": rivals.marker_against_plugins,
     "gtest": rivals.googletest,
 }
 

@@ -10,11 +10,12 @@ from benchmarks.timing import PYTEST, Figure, speed_up, timed, write_suites
 TESTS = 40
 _MPI_TEST = """
 import pytest
-import torch
+{top}
 
 {decorator}
 @pytest.mark.parametrize("n", range({tests}))
 def test_sum(n{fixture}):
+    import torch
     from mpi4py import MPI
     assert MPI.COMM_WORLD.allreduce(torch.tensor(n).item()) == 2 * n
 """
@@ -29,19 +30,41 @@ def _with(rival: str) -> dict[str, str]:
     return {"PYTHONPATH": str(Path(sys.prefix, "rivals", rival))}
 
 
-def marked_tests(folder: Path) -> Iterator[Figure]:
-    def run(command: list[str], decorator: str = "", fixture: str = "", passed: int = TESTS, **env: str) -> float:
-        (folder / "test_it.py").write_text(_MPI_TEST.format(decorator=decorator, tests=TESTS, fixture=fixture))
-        return timed(command, folder, f"{passed} passed", **_MPI_ENV, **env)
+def _forty_tests(
+    folder: Path,
+    command: list[str],
+    decorator: str = "",
+    top: str = "import torch",
+    fixture: str = "",
+    passed: int = TESTS,
+    rival: str = "",
+) -> float:
+    (folder / "test_it.py").write_text(_MPI_TEST.format(top=top, decorator=decorator, tests=TESTS, fixture=fixture))
+    return timed(command, folder, f"{passed} passed", **_MPI_ENV, **(_with(rival) if rival else {}))
 
-    ours = min(run([*PYTEST, "--rocm-emulate=2"], '@pytest.mark.rocm(gpus=2, launcher="mpirun")') for _ in range(3))
-    by_hand = min(run(["mpiexec", "-n", "2", *PYTEST]) for _ in range(3))
-    text = f"{ours:.2f} s against {by_hand:.2f} s in one mpiexec by hand: {ours / by_hand:.2f} times its time"
-    yield Figure(text, "at most 1.5", ours <= 1.5 * by_hand)
-    # This one reports each rank as a test.
-    theirs = run(PYTEST, "@pytest.mark.mpi(ranks=2)", ", mpi_ranks", 2 * TESTS, **_with("pytest-isolate-mpi"))
-    yield speed_up(ours, theirs, "with pytest-isolate-mpi", 15)
-    yield speed_up(ours, run(PYTEST, "@pytest.mark.parallel(2)", **_with("mpi-pytest")), "with mpi-pytest", 15)
+
+def _ours(folder: Path, top: str = "import torch") -> float:
+    marker = '@pytest.mark.rocm(gpus=2, launcher="mpirun")'
+    return min(_forty_tests(folder, [*PYTEST, "--rocm-emulate=2"], marker, top) for _ in range(3))
+
+
+def marker_against_mpiexec(folder: Path) -> Iterator[Figure]:
+    """An import at the top of the file is also made by the controlling pytest, when it collects."""
+    for where, top in (("inside the tests", ""), ("at the top of the file", "import torch")):
+        ours = _ours(folder, top)
+        by_hand = min(_forty_tests(folder, ["mpiexec", "-n", "2", *PYTEST], top=top) for _ in range(3))
+        text = f"torch imported {where}: {ours:.2f} s against {by_hand:.2f} s by hand: {ours / by_hand:.2f} times"
+        yield Figure(text, "at most 1.5", ours <= 1.5 * by_hand)
+
+
+def marker_against_plugins(folder: Path) -> Iterator[Figure]:
+    ours = _ours(folder)
+    for rival, decorator, fixture, passed in (
+        ("pytest-isolate-mpi", "@pytest.mark.mpi(ranks=2)", ", mpi_ranks", 2 * TESTS),  # it counts each rank
+        ("mpi-pytest", "@pytest.mark.parallel(2)", "", TESTS),
+    ):
+        theirs = _forty_tests(folder, PYTEST, decorator, fixture=fixture, passed=passed, rival=rival)
+        yield speed_up(ours, theirs, f"with {rival}", 15)
 
 
 def googletest(folder: Path) -> Iterator[Figure]:

@@ -246,10 +246,25 @@ def test_a_marked_test_inside_a_smaller_suite_does_not_pass(project):
         def test_b(): pass
         """,
     )
-    project.manifest(it={"pytest": "test_it.py", "gpus": 1})
+    project.manifest(it={"pytest": "test_it.py", "gpus": 2, "launcher": "direct"})
     run = project.run("--rocm-emulate=2")
     assert run.outcomes == {"it": "failed", "it::test_a": "failed", "it::test_b": "passed"}
-    assert "asks for gpus=2, but its suite has 1" in run.message("it::test_a")
+    assert "asks for ranks=2, but its suite has 1" in run.message("it::test_a")
+
+
+def test_a_test_that_replaces_what_reporting_uses_is_still_reported(project):
+    write(
+        project,
+        """
+        @pytest.mark.rocm(gpus=0)
+        @pytest.mark.parametrize("name", ["os.getpid", "os.write", "time.time", "builtins.open"])
+        @pytest.mark.parametrize("good", [True, False])
+        def test_a(monkeypatch, name, good):
+            monkeypatch.setattr(name, lambda *args, **options: 1)
+            good or pytest.fail("bad", pytrace=False)
+        """,
+    )
+    assert "4 failed, 4 passed" in project.run().out
 
 
 def test_debuggers_fail_at_once_with_advice(project):

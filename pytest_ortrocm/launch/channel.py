@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
     Message = dict[str, Any]
 
+# Ranks report while tests run, and a test may have replaced any of these.
+_open, _write, _close, _now = os.open, os.write, os.close, time.time
+
 _HEADER = 8
 _MAX_FDS = 253
 
@@ -31,8 +34,12 @@ def _frame(message: Message) -> bytes:
 
 def append(path: str, message: Message) -> None:
     # Opened anew each time: user code may close descriptors, and NFS publishes on close.
-    with open(path, "ab") as file:
-        file.write(_frame(message))
+    data, fd = _frame(message), _open(path, os.O_WRONLY | os.O_APPEND)
+    try:
+        while data:
+            data = data[_write(fd, data) :]
+    finally:
+        _close(fd)
 
 
 class Reader:
@@ -58,7 +65,7 @@ class Reader:
 
 
 def open_bell(path: str) -> int:
-    return os.open(path, os.O_RDWR | os.O_NONBLOCK)
+    return _open(path, os.O_RDWR | os.O_NONBLOCK)
 
 
 def ring(path: str) -> None:
@@ -66,16 +73,16 @@ def ring(path: str) -> None:
     try:
         bell = open_bell(path)
         try:
-            os.write(bell, b"!")
+            _write(bell, b"!")
         finally:
-            os.close(bell)
+            _close(bell)
     except (BlockingIOError, FileNotFoundError):
         pass  # it has been rung enough, or the launch is over
 
 
 def report(control: str, source: str, event: str, **facts: object) -> None:
     """Tell pytest something, as a rank (``rank-0``) or a keeper (``keeper-0``)."""
-    append(f"{control}/{source}", {"event": event, "time": time.time(), **facts})
+    append(f"{control}/{source}", {"event": event, "time": _now(), **facts})
     ring(f"{control}/bell")
 
 

@@ -140,11 +140,16 @@ class Reporter:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        marker = item.get_closest_marker("rocm") if self.settings["base"] else None
-        held = {"gpus": self.rank.plan["gpus"], "ranks": self.rank.plan["ranks"]}
-        for key, number in held.items():
-            if marker and isinstance(wanted := marker.kwargs.get(key), int) and wanted > number:
-                pytest.fail(f"its rocm marker asks for {key}={wanted}, but its suite has {number}", pytrace=False)
+        """Inside a manifest's suite the marker launches nothing, so the suite must provide what it asks for."""
+        marks = [mark for node in item.listchain() for mark in node.own_markers if mark.name == "rocm"]
+        if not (marks and self.settings["base"]):
+            return
+        keys = {key: value for mark in marks for key, value in mark.kwargs.items()}
+        gpus = keys.get("min_gpus", 1) if keys.get("gpus") == "all" else keys.get("gpus", 1)
+        ranks = keys.get("ranks", 1 if keys.get("launcher", "direct") == "direct" else gpus)
+        for key, wanted in {"gpus": gpus, "ranks": ranks, "nodes": keys.get("nodes", 1)}.items():
+            if wanted > (held := self.rank.plan[key]):
+                pytest.fail(f"its rocm marker asks for {key}={wanted}, but its suite has {held}", pytrace=False)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, "context") and not report.failed:

@@ -24,6 +24,7 @@ NO_DEBUGGER = (
     "or debug a script with: ortrocm exec --gpus 1 -- python -m pdb SCRIPT"
 )
 _MAX_TEXT = 2**16
+_getpid = os.getpid  # a test may replace it
 
 
 class Rank:
@@ -33,11 +34,11 @@ class Rank:
         self.plan = plan
         self.number = number
         self.gpus = 0 if os.environ["ORTROCM_BACKEND"] == "cpu" else len(os.environ["ORTROCM_DEVICES"].split(","))
-        self._pid = os.getpid()
+        self._pid = _getpid()
         self._stacks = os.open(f"{plan['control']}/stacks-{number}", os.O_WRONLY | os.O_APPEND)
 
     def report(self, event: str, **facts: object) -> None:
-        if os.getpid() == self._pid:  # and not a fork that user code made
+        if _getpid() == self._pid:  # and not a fork that user code made
             channel.report(self.plan["control"], f"rank-{self.number}", event, **facts)
 
     def fail(self, message: str, detail: str = "", where: str = "") -> None:

@@ -171,12 +171,14 @@ def _run_case(lease: Lease, launch: Launch, turn: Turn, case: Case, marked: floa
     own_limit = case_limit(start, seconds, "timeout" if job.batch else "case_timeout") if seconds else NO_LIMIT
     launch.order(case=turn.name, following=turn.following)
     finished = step.wait(_case_reader(step, phases, ends), lambda: own_limit.sooner(lease.limit()))
-    verdicts = {rank: _overall(seen) for rank, seen in phases.items() if seen}
+    verdicts = {rank: _overall(seen) for rank, seen in phases.items() if seen or rank in ends}
+    for rank in ends:
+        verdicts[rank].tell(step, rank)
     if finished and any(verdict.outcome == "xfailed" for verdict in verdicts.values()):
         # A strict xfail is met if any rank fails.
         lucky = [rank for rank, verdict in verdicts.items() if verdict.message.startswith("[XPASS(strict)]")]
         verdicts.update(dict.fromkeys(lucky, Verdict("xpassed")))
-    judge(case, step, verdicts, finished=finished and len(verdicts) == len(launch.ranks))
+    judge(case, step, verdicts, finished=finished)
     if not finished and case.when == "teardown":
         case.when = "call"
     case.duration = time.monotonic() - start
@@ -215,5 +217,5 @@ def _overall(phases: list[Verdict]) -> Verdict:
     failed = [phase for phase in phases if phase.outcome == "failed"]
     unusual = [phase for phase in phases if phase.outcome != "passed"]
     if not unusual and not any(phase.when == "call" for phase in phases):
-        return Verdict("skipped", "pytest set it up, but never called it")
+        return Verdict("failed", "pytest set it up, but reported no call of it")
     return next(iter(failed or unusual), Verdict("passed"))

@@ -15,7 +15,7 @@ from pytest_ortrocm.plugin.marker import batch_key
 from pytest_ortrocm.plugin.plan import show_plan
 from pytest_ortrocm.plugin.workers import Turnstile
 from pytest_ortrocm.rank.program import NO_DEBUGGER
-from pytest_ortrocm.report.result import Result
+from pytest_ortrocm.report.result import Case, Problem, Result
 from pytest_ortrocm.run.job import Job
 from pytest_ortrocm.run.supply import Placement, Skip
 
@@ -135,12 +135,10 @@ class Driver:
                 self._end_launches(entry)
         if not (entry and self._dispatch) or entry.manifest:
             return
-        unread = (
-            [*entry.fresh.cases, *entry.fresh.problems]
-            if isinstance(entry.fresh, Result) and entry.fresh.failed
-            else []
-        )
-        failures, entry.fresh, self._dispatch.unclaimed = [*unread, *self._dispatch.unclaimed], None, []
+        failures: list[Case | Problem] = [*self._dispatch.unclaimed]
+        if isinstance(unread := entry.fresh, Result) and unread.failed:
+            failures += [*unread.cases, *unread.problems]
+        entry.fresh, self._dispatch.unclaimed = None, []
         if failures:
             text = "\n\n".join(failure.detail or failure.message for failure in failures)
             pytest.fail(printable(self.context.redact(text)), pytrace=False)

@@ -16,7 +16,7 @@ _KEYS = {**REQUIREMENT_KEYS, "isolate": fields.flag}
 def read_marks(item: pytest.Item) -> Entry:
     """The marks of a module, a class, a function and a parameter merge; the closest has the last word."""
     config = item.config
-    with fields.at(f"{config.inipath}: rocm_preload"):
+    with fields.at(f"{config.inipath or '-o'}: rocm_preload"):
         preload = fields.list_of(module_name)(" ".join(config.getini("rocm_preload")).replace(",", " ").split())
     keys: dict[str, Any] = {"gpus": 1, "preload": preload, "env": {}, "cwd": str(config.invocation_params.dir)}
     with fields.at(f"{item.nodeid}: @pytest.mark.rocm"):

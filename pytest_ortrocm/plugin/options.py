@@ -104,7 +104,7 @@ def _ini(config: pytest.Config, name: str) -> Any:
     try:
         return config.getini(f"rocm_{name}") if _OPTIONS[name].ini else None
     except (ValueError, TypeError) as error:
-        raise pytest.UsageError(f"{config.inipath}: rocm_{name}: {error}") from None
+        raise pytest.UsageError(f"{config.inipath or '-o'}: rocm_{name}: {error}") from None
 
 
 def any_given(config: pytest.Config) -> bool:
@@ -122,7 +122,7 @@ def get(config: pytest.Config, name: str) -> Any:
             try:
                 value = option.parse(str(value))
             except argparse.ArgumentTypeError as error:
-                raise pytest.UsageError(f"{config.inipath}: rocm_{name}: {error}") from None
+                raise pytest.UsageError(f"{config.inipath or '-o'}: rocm_{name}: {error}") from None
     if option.parse is not Path:
         return value
     paths = [base / os.path.expanduser(path) for path in (value if option.repeat else [value])]

@@ -124,4 +124,4 @@ def _name(entry: Entry) -> str:
 
 def turn(entry: Entry, following: Entry | None) -> Turn:
     timeout = entry.suite.timeout or _pytest_timeout(entry.item) or DEFAULT_TIMEOUT
-    return Turn(_name(entry), following and _name(following), timeout)
+    return Turn(_name(entry), _name(following) if following else None, timeout)

@@ -267,6 +267,23 @@ def test_a_test_that_replaces_what_reporting_uses_is_still_reported(project):
     assert "4 failed, 4 passed" in project.run().out
 
 
+def test_the_next_order_gets_past_a_lasting_mock_and_a_fork_that_returns(project):
+    write(
+        project,
+        """
+        from unittest import mock
+        pytestmark = pytest.mark.rocm(gpus=0, timeout=20)
+        @pytest.fixture(scope="module", autouse=True)
+        def no_files():
+            with mock.patch("builtins.open", mock.mock_open(read_data=b"")):
+                yield
+        def test_forks(): os.fork() and os.wait()
+        def test_after(): pass
+        """,
+    )
+    assert project.run().outcomes == {"test_forks": "passed", "test_after": "passed"}
+
+
 def test_debuggers_fail_at_once_with_advice(project):
     write(
         project,

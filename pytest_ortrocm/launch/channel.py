@@ -12,6 +12,7 @@ import os
 import select
 import sys
 import time
+from io import FileIO
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     Message = dict[str, Any]
 
 # Ranks report while tests run, and a test may have replaced any of these.
-_open, _write, _close, _now = os.open, os.write, os.close, time.time
+_open, _read, _write, _close, _now = os.open, os.read, os.write, os.close, time.time
 
 _HEADER = 8
 _MAX_FDS = 253
@@ -50,7 +51,7 @@ class Reader:
         self._offset = 0
 
     def read(self) -> list[Message]:
-        with open(self.path, "rb") as file:
+        with FileIO(self.path) as file:
             file.seek(self._offset)
             data = file.read()
         messages, start = [], 0
@@ -96,7 +97,7 @@ def readable(fds: Sequence[int], timeout: float | None) -> list[int]:
 def read_some(fd: int) -> bytes:
     """What is there to read; nothing if the other end is gone."""
     try:
-        return os.read(fd, 4096)
+        return _read(fd, 4096)
     except OSError:
         return b""
 

@@ -110,7 +110,8 @@ class Live:
         """Write below the cursor and return it, so that pytest's own line goes on where it was."""
         columns, height = shutil.get_terminal_size()
         room = max(1, min(height - 3, 16))
-        width = min(max((len(name) for name, *_ in rows), default=0), max(columns // 2, 8))
+        place = max((len(where) for _, where, *_ in rows), default=0)
+        width = min(max((len(name) for name, *_ in rows), default=0), max(columns - 12 - place, 8))
         lines = [
             f"  {clock:>5}  {name[:width]:<{width}}  {state or where}" for name, where, clock, state in rows[:room]
         ]

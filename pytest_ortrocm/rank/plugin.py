@@ -108,6 +108,8 @@ class Reporter:
             self.warnings, self.last = [], None
             item = items[order["case"]]
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=items.get(order["following"]))
+            if self.rank.forked:  # it came back from the test, and would take the rank's next order
+                os._exit(0)
             for stream in (sys.__stdout__, sys.__stderr__):
                 with suppress(AttributeError, ValueError, OSError):
                     stream.flush()  # type: ignore[union-attr]

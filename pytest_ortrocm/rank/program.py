@@ -37,8 +37,13 @@ class Rank:
         self._pid = _getpid()
         self._stacks = os.open(f"{plan['control']}/stacks-{number}", os.O_WRONLY | os.O_APPEND)
 
+    @property
+    def forked(self) -> bool:
+        """Whether this is a fork that user code made, and not the rank itself."""
+        return _getpid() != self._pid
+
     def report(self, event: str, **facts: object) -> None:
-        if _getpid() == self._pid:  # and not a fork that user code made
+        if not self.forked:
             channel.report(self.plan["control"], f"rank-{self.number}", event, **facts)
 
     def fail(self, message: str, detail: str = "", where: str = "") -> None:

@@ -133,7 +133,7 @@ def test_coverage_is_combined_over_the_ranks(project, more):
     )
     run = project.run("--cov=lib", "--cov-report=json", *more)
     assert (run.status, "ran cold" in run.out) == (0, False)
-    assert json.loads((project.path / "coverage.json").read_text())["files"]["lib/__init__.py"]["missing_lines"] == [8]
+    assert json.loads((project.path / "coverage.json").read_text())["files"]["lib/__init__.py"]["missing_lines"] == [9]
 
 
 def test_every_item_runs_in_exactly_one_shard(project):

@@ -316,6 +316,9 @@ def test_the_process_group_is_set_up_and_torn_down_around_the_tests_that_want_it
         def test_a(process_group, device): assert reduce(device).get_backend(process_group) == "gloo"
         def test_destroys(process_group): reduce().destroy_process_group()
         def test_b(process_group): reduce()
+        def test_last(process_group): sys.last_group = __import__("weakref").ref(process_group)
+        def test_not_freed_while_its_threads_may_be_busy():
+            assert sys.last_group() and not sys.modules["torch"].distributed.is_initialized()
         def test_own_group():
             sys.modules["torch"].distributed.init_process_group("gloo")
             reduce().destroy_process_group()
@@ -323,5 +326,5 @@ def test_the_process_group_is_set_up_and_torn_down_around_the_tests_that_want_it
         """,
     )
     run = project.run("--rocm-emulate=2")
-    assert "5 passed, 1 error" in run.out
+    assert "7 passed, 1 error" in run.out
     assert "mpi_comm needs the launcher mpirun" in run.text("test_mpi")

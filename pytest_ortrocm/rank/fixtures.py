@@ -12,6 +12,7 @@ import pytest
 from pytest_ortrocm.rank.plugin import this_rank
 
 _groups = itertools.count()
+_retired: list[object] = []
 _group_fixture = pytest.StashKey[tuple[Any, Any]]()
 
 
@@ -59,9 +60,13 @@ def process_group() -> Iterator[Any]:
     # A file of its own for each group: no port to wait for, and no keys left over from the group before.
     store = dist.FileStore(f"{me.plan['control']}/store-{next(_groups)}", me.plan["ranks"])
     dist.init_process_group(backend, store=store, rank=me.number, world_size=me.plan["ranks"])
-    yield dist.group.WORLD
+    group = dist.group.WORLD
+    yield group
     if dist.is_initialized():
         dist.destroy_process_group()
+    # gloo's destructor joins its threads while it holds the GIL, which a thread needs to drop its last tensor. So
+    # the object is freed only when the next group has come and gone, and its threads have long been idle.
+    _retired[:] = [group] * (backend == "gloo")
 
 
 def pytest_fixture_setup(fixturedef: Any, request: pytest.FixtureRequest) -> None:

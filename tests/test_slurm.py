@@ -173,3 +173,28 @@ def test_a_job_that_slurm_ends_fails_with_its_reason(project, cluster, command, 
     assert run.message("it::test_a").startswith("Slurm ended job")
     assert reason in run.message("it::test_a")
     assert run.outcomes["it::test_b"] == "error"
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_a_cancellation_is_noticed_when_the_rank_has_ended_first(project, cluster, status):
+    """Slurm signals a job's processes one by one, so the keeper may be cleaning up before its own signal comes."""
+    project.setenv("ORTROCM_GRACE", "60")
+    project.code(
+        "it.py",
+        f"""
+        if not os.fork():
+            signal.signal(signal.SIGTERM, lambda *_: mark("cleaning up"))
+            mark("child")
+            await_mark("cancelled")
+            os._exit(0)
+        await_mark("child")
+        sys.exit({status})
+        """,
+    )
+    project.manifest(it={"script": "it.py", "gpus": 1})
+    started = project.start(*EMULATED)
+    project.await_mark("cleaning up")
+    cluster.ask("scancel", "--user=root")
+    wait_for(lambda: any("CANCELLED" in log.read_text() for log in project.private.glob("pytest-*/**/launcher.log")))
+    project.mark("cancelled")
+    assert "Slurm ended job" in started.finish().text("it")

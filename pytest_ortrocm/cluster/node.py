@@ -43,7 +43,8 @@ def main(control: str) -> NoReturn:
         want = error.want if isinstance(error, Skip) else None
         channel.report(control, f"keeper-{node}", "refused", reason=reason, skip=isinstance(error, Skip), want=want)
         raise SystemExit from None
-    orders["placement"] |= {"node": node, "host": layout.hosts[node], "job": env["SLURM_JOB_ID"]}
+    orders["placement"] |= {"node": node, "host": layout.hosts[node]}
+    orders["placement"] |= {"job": env["SLURM_JOB_ID"], "step": env["SLURM_STEP_ID"]}
     Keeper(orders, link, [port.hold.detach()]).run()
 
 

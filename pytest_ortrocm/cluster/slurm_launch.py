@@ -33,6 +33,7 @@ _INHERITED_REQUEST = re.compile(
 _ENDED_BY_SLURM = re.compile(r"\*\*\* .*? \*\*\*|.*(?:[Nn]ode failure|revoked|Force Terminated|[Pp]reempt).*")
 _QUIET_START = 1.0  # a job that starts this soon costs the controller no question
 _LOG_BYTES = 4000
+_SEARCHED_BYTES = 2**20
 
 
 class SlurmLaunch(Launch):
@@ -153,13 +154,16 @@ class SlurmLaunch(Launch):
         if self._link < 0:
             return
         srun_left = self._srun_exited and len(self.statuses) < self.setup.nodes
-        signalled = any(rank.status in (-9, -15) for rank in self.ranks)
         super().stop()
         os.close(self._input)
         if not self.began or self.cancelled.is_set():
             return
-        reasons = dict.fromkeys(map(str.strip, _ENDED_BY_SLURM.findall(logs.tail(self.launcher_log, _LOG_BYTES))))
-        if srun_left or self._told_to_end or (signalled and any("JOB" in reason for reason in reasons)):
+        said = logs.tail(self.launcher_log, _SEARCHED_BYTES)
+        # The ranks may get Slurm's signal long before their keeper, but its notice comes before any signal. Ending
+        # srun ourselves brings a notice too, and so does ending the step of mpirun's daemons.
+        announced = self._srun_exited and f"*** STEP {self._job_id}.{self._placed[0]['step']} ON " in said
+        if srun_left or self._told_to_end or announced:
+            reasons = dict.fromkeys(map(str.strip, _ENDED_BY_SLURM.findall(said)))
             state = "" if self._slurm.allocation else self._slurm.job_state(self._job_id)
             state = f" ({state})" * (state not in ("", "COMPLETING", "RUNNING"))
             self._explanation = (

@@ -84,7 +84,8 @@ class Keeper:
         launcher = self._start() if self.orders["argv"] else None
         if launcher is None:
             self._report("exited", status=0)  # this node's ranks are started from another node
-        while launcher not in self.family.statuses and not self.family.told_to_end:
+        stopped = False
+        while not (stopped or launcher in self.family.statuses or self.family.told_to_end):
             for fd in self.family.wait([self.link, self.door.fileno(), *self.callers]):
                 if fd in self.callers:
                     self.callers.remove(fd)
@@ -95,8 +96,9 @@ class Keeper:
                     for supervisor in self.supervisors:
                         channel.tell(supervisor, DUMP)
                 else:
-                    self._linger(launcher)
-                    return
+                    stopped = True
+        if stopped:
+            self._linger(launcher)
         if launcher in self.family.statuses:
             self._report("exited", status=self.family.statuses[launcher])
         if self.family.told_to_end:

@@ -6,7 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from pytest_ortrocm.cli.common import add_emulate, assignment
+from pytest_ortrocm.arguments import assignment
+from pytest_ortrocm.cli.common import add_emulate
 from pytest_ortrocm.devices.inventory import discover
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.report.secrets import redactor

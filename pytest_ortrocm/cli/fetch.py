@@ -5,13 +5,13 @@ import sys
 import threading
 from pathlib import Path
 
-from pytest_ortrocm.cli.common import assignment
-from pytest_ortrocm.errors import InputError, suggest
+from pytest_ortrocm.arguments import assignment
+from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.gates.data import fetch
 from pytest_ortrocm.run.suites import addressed
 from pytest_ortrocm.spec.manifest import read_manifest
 from pytest_ortrocm.spec.search import find_manifests
-from pytest_ortrocm.spec.variables import EmptyVar
+from pytest_ortrocm.spec.variables import EmptyVar, check_declared
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,9 +27,8 @@ def run(args: argparse.Namespace) -> int:
         if not (found := list(find_manifests(path)) if path.is_dir() else [path]):
             raise InputError(f"{path.absolute()}: holds no suites.toml or *.suites.toml")
         manifests += [read_manifest(file.absolute()) for file in found]
-    given, declared = dict(args.rocm_var), {name for manifest in manifests for name in manifest.vars}
-    for name in given.keys() - declared:
-        raise InputError(f"--rocm-var {name}: no manifest declares this var{suggest(name, declared)}")
+    given = dict(args.rocm_var)
+    check_declared(given, {name for manifest in manifests for name in manifest.vars})
     status = 0
     for manifest in manifests:
         for name, archive in manifest.data.items():

@@ -78,7 +78,7 @@ class RankState:
 
 
 class Launch:
-    """A launch on this machine. ``cluster.slurm`` has the kind that runs elsewhere."""
+    """A launch on this machine. ``cluster.slurm_launch`` has the kind that runs elsewhere."""
 
     poll: float | None = None
 
@@ -90,6 +90,7 @@ class Launch:
             time.time(), time.time(), [gpu.index for gpu in setup.gpus], False, str(setup.folder)
         )
         self.began: float | None = None  # on the monotonic clock; None while it waits in a queue
+        self.warm_up = 0.0  # the seconds that its lease spent on making a warm parent
         self.statuses: list[int] = []  # of the launcher, on each node where it has exited
         self.faults: list[Problem] = []  # of our own machinery
         self.held_on = False  # processes outlived the launch, and still hold its lease
@@ -146,7 +147,7 @@ class Launch:
             plan = self._write_plan(warm=parent.warm)
             orders = keeper_orders(plan, Layout(setup.ranks, port.number), setup.backend, setup.gpus, setup.env)
             self._fork_keeper(parent, orders, [port.hold.fileno(), *setup.holds])
-        self.record.start, self.record.warm, self.began = time.time(), parent.warm, time.monotonic()
+        self.record.start, self.record.warm, self.began = time.time() - self.warm_up, parent.warm, time.monotonic()
 
     def _write_plan(self, *, warm: bool) -> Message:
         setup, program = self.setup, self.setup.program

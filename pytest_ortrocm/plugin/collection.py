@@ -12,7 +12,7 @@ from typing import Any
 
 import pytest
 
-from pytest_ortrocm.errors import InputError, suggest
+from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.files import read_text
 from pytest_ortrocm.plugin.context import Context, Entry, entry_key
 from pytest_ortrocm.plugin.marker import batch_key, read_marks
@@ -20,6 +20,7 @@ from pytest_ortrocm.schedule.durations import read_durations, split
 from pytest_ortrocm.spec.manifest import own_files, read_document, read_manifest
 from pytest_ortrocm.spec.search import is_manifest
 from pytest_ortrocm.spec.suite import AUTOMATIC_MARKERS
+from pytest_ortrocm.spec.variables import check_declared
 
 # These keep their meaning where their plugins are not installed, so that a manifest is right or wrong everywhere.
 _WELL_KNOWN_MARKERS = ("timeout", "flaky", "xdist_group", "no_cover")
@@ -108,8 +109,10 @@ class Collection:
             name for table in tables if isinstance(table, dict) for name in table if not isinstance(table[name], dict)
         }
         if len(self.documents) == len(set(self._manifests)):
-            for name in self.context.vars.keys() - declared:
-                raise InputError(f"--rocm-var {name}: no manifest declares this var{suggest(name, declared)}")
+            check_declared(self.context.vars, declared)
+
+    def _path_of(self, arg: str) -> Path:
+        return Path(os.path.abspath(self.config.invocation_params.dir / arg.partition("::")[0]))
 
     def _take_cases_from_args(self) -> None:
         """pytest would look for the case among the item's children, so it gets only ``FILE::NAME``."""
@@ -117,10 +120,7 @@ class Collection:
         for arg in self.config.args:
             file, *names = arg.split("::", 2)
             if is_manifest(os.path.basename(file)) and names:
-                key, arg = (
-                    (Path(os.path.abspath(self.config.invocation_params.dir / file)), names[0]),
-                    f"{file}::{names[0]}",
-                )
+                key, arg = (self._path_of(arg), names[0]), f"{file}::{names[0]}"
                 if names[1:]:
                     self.cases.setdefault(key, []).append(names[1])
                 else:
@@ -139,10 +139,7 @@ class Collection:
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
         if self._own.isdisjoint([collection_path, *collection_path.parents]):
             return None
-        named = (
-            Path(os.path.abspath(self.config.invocation_params.dir / arg.partition("::")[0]))
-            for arg in self.config.args
-        )
+        named = map(self._path_of, self.config.args)
         return None if any(path.is_relative_to(collection_path) for path in (*self._manifests, *named)) else True
 
     def check_marks(self, items: list[pytest.Item], report: pytest.CollectReport) -> None:

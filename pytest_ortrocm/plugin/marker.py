@@ -7,6 +7,7 @@ import pytest
 
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.plugin.context import Entry
+from pytest_ortrocm.rank.items import rocm_marks
 from pytest_ortrocm.spec import fields
 from pytest_ortrocm.spec.suite import REQUIREMENT_KEYS, Suite, make_suite, module_name
 
@@ -20,7 +21,7 @@ def read_marks(item: pytest.Item) -> Entry:
         preload = fields.list_of(module_name)(" ".join(config.getini("rocm_preload")).replace(",", " ").split())
     keys: dict[str, Any] = {"gpus": 1, "preload": preload, "env": {}, "cwd": str(config.invocation_params.dir)}
     with fields.at(f"{item.nodeid}: @pytest.mark.rocm"):
-        for mark in (mark for node in item.listchain() for mark in node.own_markers if mark.name == "rocm"):
+        for mark in rocm_marks(item):
             if mark.args:
                 raise InputError("takes keyword arguments only, as in rocm(gpus=2, launcher='torchrun')")
             own = fields.read_table(mark.kwargs, _KEYS)

@@ -9,27 +9,11 @@ from typing import Any, NamedTuple
 
 import pytest
 
-_MAX = 4096
-
-
-def _count(least: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not re.fullmatch(r"[0-9]{1,4}", text.strip()) or not least <= int(text) <= _MAX:
-            raise argparse.ArgumentTypeError(f"expected a whole number from {least} to {_MAX}, not {text!r}")
-        return int(text)
-
-    return parse
+from pytest_ortrocm.arguments import assignment, count_from
 
 
 def _gpus(text: str) -> int | str:
-    return "auto" if text.strip() == "auto" else _count(0)(text)
-
-
-def _var(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not (equals and name.strip()):
-        raise argparse.ArgumentTypeError("expected NAME=VALUE")
-    return name.strip(), value
+    return "auto" if text.strip() == "auto" else count_from(0)(text)
 
 
 def _shard(text: str) -> tuple[int, int]:
@@ -55,14 +39,14 @@ class _Option(NamedTuple):
 
 _OPTIONS = {
     "gpus": _Option("N|auto", _gpus, "Use at most N of the visible GPUs. Default: auto, all of them"),
-    "emulate": _Option("N", _count(0), "Pretend that the machine has N GPUs, and compute on the CPU"),
+    "emulate": _Option("N", count_from(0), "Pretend that the machine has N GPUs, and compute on the CPU"),
     "strict": _Option(None, bool, "Fail what would be skipped for want of GPUs, a launcher, a module or a var"),
     "exclude": _Option("FILE", Path, "An exclusion file. Default: excluded-tests.txt, if it exists", repeat=True),
-    "var": _Option("NAME=VALUE", _var, "Set a manifest's var", ini=False, repeat=True),
-    "jobs": _Option("N", _count(1), "At most N launches at once"),
+    "var": _Option("NAME=VALUE", assignment, "Set a manifest's var", ini=False, repeat=True),
+    "jobs": _Option("N", count_from(1), "At most N launches at once"),
     "cold": _Option(None, bool, "Ignore preload"),
     "report": _Option("DIR", Path, "Write report.json, report.html and the logs there"),
-    "heartbeat": _Option("SECONDS", _count(1), "How often a plain log says what is still running. Default: 60"),
+    "heartbeat": _Option("SECONDS", count_from(1), "How often a plain log says what is still running. Default: 60"),
     "plan": _Option(None, bool, "Show what would be launched or skipped, and run nothing", ini=False),
     "shard": _Option("I/N", _shard, "Run the I-th of N parts of the selected items", ini=False),
     "durations": _Option("FILE", Path, "The durations that balance shards. Given without a shard, the run updates it"),

@@ -36,19 +36,15 @@ class Controller:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._failures += report.failed
-        most, session = (
-            self.context.config.getoption("maxfail"),
-            self.context.config.pluginmanager.get_plugin("dsession"),
-        )
-        if report.failed and most and session and self._failures >= most:
+        if report.failed and 0 < (self.context.config.getoption("maxfail") or 0) <= self._failures:
             self._stop_workers()
 
     def pytest_keyboard_interrupt(self) -> None:
-        if self.context.config.pluginmanager.has_plugin("dsession"):
-            self._stop_workers()
+        self._stop_workers()
 
     def _stop_workers(self) -> None:
-        if base := _base_temp(self.context.config):
+        config = self.context.config
+        if config.pluginmanager.has_plugin("dsession") and (base := _base_temp(config)):
             (base / _STOP_FILE).touch()
 
 

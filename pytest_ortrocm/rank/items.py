@@ -10,6 +10,11 @@ def full_name(nodeid: str, path: Path) -> str:
     return "".join([str(path), *nodeid.partition("::")[1:]])
 
 
+def rocm_marks(item: pytest.Item) -> list[pytest.Mark]:
+    """From the module's to the parameter's: the closest, which has the last word, comes last."""
+    return [mark for node in item.listchain() for mark in node.own_markers if mark.name == "rocm"]
+
+
 def marked_timeout(item: pytest.Item) -> float | None:
     """The seconds that the item's ``timeout`` marker gives it; 0 turns the limit off."""
     if not (marker := item.get_closest_marker("timeout")):

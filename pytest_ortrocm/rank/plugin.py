@@ -18,7 +18,7 @@ from _pytest import runner
 
 from pytest_ortrocm.launch import channel
 from pytest_ortrocm.rank import options, program
-from pytest_ortrocm.rank.items import full_name, marked_timeout
+from pytest_ortrocm.rank.items import full_name, marked_timeout, rocm_marks
 from pytest_ortrocm.rank.program import clip
 
 if TYPE_CHECKING:
@@ -143,8 +143,7 @@ class Reporter:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         """Inside a manifest's suite the marker launches nothing, so the suite must provide what it asks for."""
-        marks = [mark for node in item.listchain() for mark in node.own_markers if mark.name == "rocm"]
-        if not (marks and self.settings["base"]):
+        if not (self.settings["base"] and (marks := rocm_marks(item))):
             return
         keys = {key: value for mark in marks for key, value in mark.kwargs.items()}
         gpus = keys.get("min_gpus", 1) if keys.get("gpus") == "all" else keys.get("gpus", 1)

@@ -21,7 +21,7 @@ def make_safe(result: Result, redact: Callable[[str], str]) -> None:
         problem.message, problem.detail = safe(problem.message), safe(problem.detail)
     for case in result.cases:
         case.name, case.message, case.detail = printable(case.name), safe(case.message), safe(case.detail)
-        case.repeat, case.file = safe(case.repeat), case.file and printable(case.file)
+        case.repeat, case.logs, case.file = safe(case.repeat), safe(case.logs), case.file and printable(case.file)
         case.sections = [(safe(title), safe(text)) for title, text in case.sections]
         case.properties = [(safe(name), safe(v) if isinstance(v, str) else v) for name, v in case.properties]
         case.warnings = [(kind, safe(text), printable(file), line) for kind, text, file, line in case.warnings]
@@ -43,13 +43,18 @@ def headline(result: Result) -> str:
     return f"{sum(case.outcome == 'notrun' for case in result.cases)} of {len(result.cases)} cases never ran"
 
 
+def show_sections(sections: Iterable[tuple[str, str]]) -> list[str]:
+    """A paragraph for each of pytest's sections, whose titles read like ``Captured stdout call``."""
+    return [f"End of {title.split()[1]}:\n{text.rstrip()}" for title, text in sections if " " in title]
+
+
+def logs_line(folder: str) -> str:
+    return f"Full logs: {folder}"
+
+
 def case_failure(case: Case, *, output: bool = True) -> str:
-    detail, logs, folder = (case.detail or case.message).rpartition("\n\nFull logs: ")
-    parts = [detail or folder]
-    parts += [
-        f"End of {title.split()[1]}:\n{text.rstrip()}" for title, text in case.sections if output and " " in title
-    ]
-    hints = [f"Full logs: {folder}"] * bool(logs) + [f"Repeat it: {case.repeat}"] * bool(case.repeat)
+    parts = [case.detail or case.message, *show_sections(case.sections if output else [])]
+    hints = [logs_line(case.logs)] * bool(case.logs) + [f"Repeat it: {case.repeat}"] * bool(case.repeat)
     return "\n\n".join(filter(None, [*parts, "\n".join(hints)]))
 
 

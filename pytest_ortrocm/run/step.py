@@ -18,10 +18,10 @@ from pytest_ortrocm.report.ranks import (
 )
 from pytest_ortrocm.report.result import Problem
 from pytest_ortrocm.report.stacks import readable_stack
+from pytest_ortrocm.run.output import TAIL_BYTES, with_output
 
 SETTLE = 3.0  # after one rank has failed, the seconds that the others get to finish or fail by themselves
 DISSENT_PATIENCE = 10.0  # the same after one rank has left early without failing, as with a skip
-TAIL_BYTES = 4000
 _MAX_DUMP_BYTES = 2**20
 
 
@@ -174,36 +174,6 @@ class Step:
         if self.done and self.halt:
             shown.insert(0, f"{name_ranks(self.done, world)} had finished")
         return shown
-
-
-def output_sections(
-    launch: Launch, limit: int, starts: dict[tuple[int, str], int] | None = None
-) -> list[tuple[str, str]]:
-    """The end of each rank's output from ``starts`` on, as pytest's report sections. Equal outputs show once."""
-    sections, world = [], len(launch.ranks)
-    for stream in logs.STREAMS:
-        tails = {n: logs.tail(launch.log(n, stream), limit, starts[n, stream] if starts else 0) for n in range(world)}
-        if text := label_by_rank(tails, world):
-            sections.append((f"Captured {stream} call", text))
-    return sections
-
-
-def label_by_rank(texts: dict[int, str], world: int) -> str:
-    groups = sorted(by_value({rank: text for rank, text in texts.items() if text}).items(), key=lambda group: group[1])
-    if world == 1:
-        return "".join(texts.values())
-    return "".join(f"[{name_ranks(ranks, world)}]\n{text.removesuffix(chr(10))}\n" for text, ranks in groups)
-
-
-def with_output(launch: Launch, problem: Problem) -> Problem:
-    """A problem of the whole launch, with the end of the ranks' output and the place of their logs."""
-    sections = [] if launch.setup.passthrough else output_sections(launch, TAIL_BYTES)
-    shown = [f"End of {title.split()[1]}:\n{text.rstrip()}" for title, text in sections]
-    return Problem(problem.message, "\n\n".join([problem.detail or problem.message, *shown, logs_line(launch)]))
-
-
-def logs_line(launch: Launch) -> str:
-    return f"Full logs: {launch.setup.folder}"
 
 
 def await_exit(launch: Launch, limit: Callable[[], Limit], doing: str = "") -> Problem | None:

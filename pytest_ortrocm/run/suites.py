@@ -166,10 +166,8 @@ class SuiteRun:
     def _judge_gates(self, result: Result) -> None:
         from pytest_ortrocm.gates.judge import judge
 
-        gates, choices = (
-            [gate for gate in self.suite.gates if not self.wanted or gate.name in self.wanted],
-            self.choices,
-        )
+        choices = self.choices
+        gates = [gate for gate in self.suite.gates if not self.wanted or gate.name in self.wanted]
         emulated = choices.supply.inventory.emulated
         excluded = {gate.name: reason for gate in gates if (reason := self._exclusion(gate.name))}
         result.cases += judge(

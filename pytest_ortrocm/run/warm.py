@@ -72,7 +72,9 @@ class Parents:
         self._close(evicted)
         with slot.lock:
             if not (slot.parent or slot.refusal):
+                since = time.monotonic()
                 self._warm_up(slot, launch, modules, path, limit)
+                launch.warm_up = time.monotonic() - since
             if not slot.parent or slot.refusal:
                 raise ParentGone(slot.refusal)
             for name, module in slot.read.items():

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from pytest_ortrocm.arguments import MAX_COUNT
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.spec import fields
 from pytest_ortrocm.spec.gate import Gate
@@ -13,7 +14,6 @@ KINDS = ("pytest", "script", "command", "gtest")
 LAUNCHERS = ("direct", "mpirun", "deepspeed", "torchrun")
 AUTOMATIC_MARKERS = ("cpu", "gpu", "multi_gpu", *LAUNCHERS)
 DEFAULT_TIMEOUT = 1800.0
-MAX_COUNT = 4096
 MAX_SECONDS = 30 * 86400
 
 MASKS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")

@@ -2,11 +2,11 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_ortrocm.errors import InputError
+from pytest_ortrocm.errors import InputError, suggest
 
 BUILT_IN = ("output_dir", "gpus", "ranks", "sku")
 NAME = r"[^\W\d][\w.-]*"
@@ -25,6 +25,12 @@ def names_in(template: str) -> list[str]:
         if token[1]:
             names.append(token[1])
     return names
+
+
+def check_declared(given: Iterable[str], declared: Collection[str]) -> None:
+    for name in given:
+        if name not in declared:
+            raise InputError(f"--rocm-var {name}: no manifest declares this var{suggest(name, declared)}")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pytest_ortrocm.report.ranks import Finding, agreed_outcome, by_value, name_ranks, show_disagreement
 from pytest_ortrocm.report.result import Case, Outcome, Problem
 from pytest_ortrocm.run.job import Job
-from pytest_ortrocm.run.step import NO_LIMIT, Limit, Step, logs_line
+from pytest_ortrocm.run.step import NO_LIMIT, Limit, Step
 
 NOT_RUN = "never ran, because the suite ended first"
 _MAX_NAMES = 10
@@ -78,4 +78,4 @@ def judge(case: Case, step: Step, verdicts: Mapping[int, Verdict], *, finished: 
         problem = step.explain()
         case.message, case.detail = problem.message, problem.detail
     if case.outcome == "failed":
-        case.detail += f"\n\n{logs_line(step.launch)}"
+        case.logs = step.launch.record.logs

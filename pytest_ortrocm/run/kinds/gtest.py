@@ -5,21 +5,13 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_ortrocm.launch import logs
 from pytest_ortrocm.launch.launch import FOLLOW_INTERVAL, Launch, Program
 from pytest_ortrocm.report.result import Case, Problem
 from pytest_ortrocm.run.job import Lease
 from pytest_ortrocm.run.kinds.cases import NOT_RUN, Verdict, case_limit, compare_listings, judge, open_cases
 from pytest_ortrocm.run.kinds.gtest_output import Progress, is_disabled, read_report, reported_verdict
-from pytest_ortrocm.run.step import (
-    TAIL_BYTES,
-    Limit,
-    Step,
-    await_exit,
-    await_launcher,
-    label_by_rank,
-    with_output,
-)
+from pytest_ortrocm.run.output import TAIL_BYTES, output_sections, with_output
+from pytest_ortrocm.run.step import Limit, Step, await_exit, await_launcher
 
 # Inherited settings that would silently drop tests, or hide their progress.
 _NEUTRAL = {"GTEST_TOTAL_SHARDS": "1", "GTEST_SHARD_INDEX": "0", "GTEST_BRIEF": "0", "GTEST_FILTER": "*"}
@@ -174,11 +166,8 @@ class _Run:
             self.pending.pop(name, None)
             judge(case, self.step, {}, finished=False)
             case.duration = time.monotonic() - min(rank.since for rank in self.ranks if rank.since)
-            for stream in logs.STREAMS:
-                starts = [rank.offset if stream == "stdout" else 0 for rank in self.ranks]
-                tails = {n: logs.tail(launch.log(n, stream), TAIL_BYTES, start) for n, start in enumerate(starts)}
-                if text := label_by_rank(tails, len(tails)):
-                    case.sections.append((f"Captured {stream} call", text))
+            starts = {(number, "stdout"): rank.offset for number, rank in enumerate(self.ranks)}
+            case.sections = output_sections(launch, TAIL_BYTES, starts)
             return
         self.lease.job.fail(with_output(launch, self.step.explain()))
         for group in {rank.entered for rank in self.ranks if rank.entered}:

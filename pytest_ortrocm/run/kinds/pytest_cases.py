@@ -12,18 +12,8 @@ from pytest_ortrocm.launch.launch import Launch, Program
 from pytest_ortrocm.report.result import Case, Problem
 from pytest_ortrocm.run.job import Job, Lease, Turn
 from pytest_ortrocm.run.kinds.cases import NOT_RUN, Verdict, case_limit, compare_listings, judge, open_cases
-from pytest_ortrocm.run.step import (
-    NO_LIMIT,
-    TAIL_BYTES,
-    Limit,
-    Step,
-    await_exit,
-    label_by_rank,
-    logs_line,
-    output_sections,
-    wind_down_patience,
-    with_output,
-)
+from pytest_ortrocm.run.output import TAIL_BYTES, label_by_rank, output_sections, with_output
+from pytest_ortrocm.run.step import Limit, Step, await_exit, wind_down_patience
 
 if TYPE_CHECKING:
     from pytest_ortrocm.launch.channel import Message
@@ -134,9 +124,8 @@ def _run_turns(lease: Lease, launch: Launch, listing: Message, turns: Iterator[t
 
 
 def _report_absent(launch: Launch, listing: Message, case: Case) -> None:
-    error = listing["error"]
     message = "the ranks did not collect it; does its id or its existence depend on the process?"
-    problem = error or Problem(message, f"{message}\n\n{logs_line(launch)}")
+    problem = listing["error"] or with_output(launch, Problem(message))
     case.outcome, case.message, case.detail = "failed", problem.message, problem.detail
     for entry in listing["uncollected"]:
         if entry["outcome"] == "skipped" and case.name.startswith(f"{entry['name']}::"):
@@ -168,7 +157,7 @@ def _run_case(lease: Lease, launch: Launch, turn: Turn, case: Case, marked: floa
     phases: dict[int, list[Verdict]] = {rank.number: [] for rank in launch.ranks}
     ends: dict[int, Message] = {}
     seconds = turn.timeout if job.batch else job.suite.case_timeout if marked is None else marked
-    own_limit = case_limit(start, seconds, "timeout" if job.batch else "case_timeout") if seconds else NO_LIMIT
+    own_limit = case_limit(start, seconds, "timeout" if job.batch else "case_timeout")
     launch.order(case=turn.name, following=turn.following)
     finished = step.wait(_case_reader(step, phases, ends), lambda: own_limit.sooner(lease.limit()))
     verdicts = {rank: _overall(seen) for rank, seen in phases.items() if seen or rank in ends}

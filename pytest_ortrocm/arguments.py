@@ -1,0 +1,23 @@
+"""Types of command-line values that pytest's options and the ``ortrocm`` command share."""
+
+import argparse
+import re
+from collections.abc import Callable
+
+MAX_COUNT = 4096  # of GPUs, ranks, nodes, shards or jobs
+
+
+def count_from(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,4}", text.strip()) or not least <= int(text) <= MAX_COUNT:
+            raise argparse.ArgumentTypeError(f"expected a whole number from {least} to {MAX_COUNT}, not {text!r}")
+        return int(text)
+
+    return parse
+
+
+def assignment(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (equals and name.strip()):
+        raise argparse.ArgumentTypeError("expected NAME=VALUE")
+    return name.strip(), value

@@ -43,18 +43,20 @@ def _forty_tests(
     return timed(command, folder, f"{passed} passed", **_MPI_ENV, **(_with(rival) if rival else {}))
 
 
-def _ours(folder: Path, top: str = "import torch") -> float:
+def _ours(folder: Path, top: str = "import torch", preload: str = "") -> float:
     marker = '@pytest.mark.rocm(gpus=2, launcher="mpirun")'
-    return min(_forty_tests(folder, [*PYTEST, "--rocm-emulate=2"], marker, top) for _ in range(3))
+    command = [*PYTEST, "--rocm-emulate=2", "-o", f"rocm_preload={preload}"]
+    return min(_forty_tests(folder, command, marker, top) for _ in range(3))
 
 
 def marker_against_mpiexec(folder: Path) -> Iterator[Figure]:
     """An import at the top of the file is also made by the controlling pytest, when it collects."""
     for where, top in (("inside the tests", ""), ("at the top of the file", "import torch")):
-        ours = _ours(folder, top)
         by_hand = min(_forty_tests(folder, ["mpiexec", "-n", "2", *PYTEST], top=top) for _ in range(3))
-        text = f"torch imported {where}: {ours:.2f} s against {by_hand:.2f} s by hand: {ours / by_hand:.2f} times"
-        yield Figure(text, "at most 1.5", ours <= 1.5 * by_hand)
+        for warmth, preload in (("cold", ""), ("warm", "torch")):
+            ours = _ours(folder, top, preload)
+            times = f"{ours:.2f} s against {by_hand:.2f} s by hand: {ours / by_hand:.2f} times"
+            yield Figure(f"torch imported {where}, {warmth}: {times}", "at most 1.5", ours <= 1.5 * by_hand)
 
 
 def marker_against_plugins(folder: Path) -> Iterator[Figure]:

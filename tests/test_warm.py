@@ -192,3 +192,44 @@ def test_dash_v_names_the_slow_imports_that_are_left(project):
     hint = next(line for line in project.run("-v").out.splitlines() if line.startswith("Slow imports"))
     assert " slow (" in hint
     assert "test_it" not in hint
+
+
+KEEPS = """
+class Holder: pass
+class Loud:
+    def __del__(self, write=__import__("os").write): write(1, b"finalised")
+def keep(value):
+    global KEPT
+    KEPT = value
+"""
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "keeps.Holder.log = open(1, 'w', closefd=False); keeps.Holder.log.write('finalised')",
+        "keeps.Holder.loud = keeps.Loud()",
+    ],
+    ids=["a file", "a finaliser"],
+)
+def test_what_a_preloaded_module_keeps_is_finalised_at_exit(project, code):
+    project.write("keeps.py", KEEPS)
+    project.write("it.py", f"import keeps\n{code}")
+    project.manifest(it={"script": "it.py", "preload": ["keeps"]})
+    run = project.run("-s")
+    assert "[it rank 0] finalised" in run.out
+    assert "ran cold" not in run.out
+
+
+def test_a_destructor_in_c_that_crashes_at_exit_fails_warm_as_it_does_cold(project):
+    project.write("keeps.py", KEEPS)
+    project.write(
+        "it.py",
+        """
+        import ctypes, keeps
+        ctypes.pythonapi.PyCapsule_New.restype = ctypes.py_object
+        keeps.keep(ctypes.pythonapi.PyCapsule_New(ctypes.c_void_p(1), None, ctypes.CDLL(None).abort))
+        """,
+    )
+    project.manifest(it={"script": "it.py", "preload": ["keeps"]})
+    assert project.run().message("it") == project.run("--rocm-cold").message("it") == "rank 0: killed by SIGABRT"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import gc
+import atexit
 import importlib
 import os
 import random
@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from pytest_ortrocm.launch import frozen
 from pytest_ortrocm.launch.processes import descendants
 from pytest_ortrocm.rank import program, stub  # noqa: F401 - every fork needs them
 
@@ -27,6 +28,7 @@ class Warmth:
         self.read: dict[str, str] = {}  # the watched variables that an import read, and the module that did
         self._random_state: Any = None
         before, path = dict(os.environ), list(sys.path)
+        atexit.register(frozen.unfreeze_if_needed)
         program.enter_path(recipe["path"])
         coverage = program.start_coverage(recipe["coverage"])
         with self._watching(recipe["watch"]):
@@ -45,7 +47,7 @@ class Warmth:
                 finalizer.detach()
         sys.stdout.flush()
         sys.stderr.flush()
-        gc.freeze()  # or each fork's collector would touch, and so copy, every page
+        frozen.freeze()
 
     def refusal(self) -> str | None:
         """Why forks of this process would not behave like cold ranks, if that can be seen from here."""

@@ -1,6 +1,7 @@
 """What happens to a suite whose ranks raise, crash, hang or disagree: under every launcher, warm and cold."""
 
 import os
+from itertools import product
 
 import pytest
 from harness import LAUNCHERS, alive, need_modules
@@ -50,19 +51,26 @@ def test_last():
 """
 
 
-@pytest.mark.parametrize("warmth", ["cold", "warm"])
-@pytest.mark.parametrize("launcher", LAUNCHERS)
-def test_each_fault_fails_its_own_case_and_the_rest_still_run(project, launcher, warmth):
+under_every_launcher = pytest.mark.parametrize(("launcher", "warmth"), list(product(LAUNCHERS, ["cold", "warm"])))
+
+
+def run_under(project, launcher, warmth, gpus, **suites):
     need_modules(*(name.partition(".")[0] for name in PRELOAD[launcher]))
+    project.manifest(defaults={"launcher": launcher, "gpus": gpus, "preload": PRELOAD[launcher]}, **suites)
+    run = project.run(f"--rocm-emulate={gpus * 3}", *["--rocm-cold"] * (warmth == "cold"))
+    assert "ran cold" not in run.out
+    return run
+
+
+@under_every_launcher
+def test_each_fault_fails_its_own_case_and_the_rest_still_run(project, launcher, warmth):
     ranks = 1 if launcher == "direct" else 3
     project.code("test_it.py", FAULTS)
-    project.manifest(it={"pytest": "test_it.py", "launcher": launcher, "gpus": ranks, "preload": PRELOAD[launcher]})
 
-    run = project.run("--rocm-emulate=3", *["--rocm-cold"] * (warmth == "cold"))
+    run = run_under(project, launcher, warmth, ranks, it={"pytest": "test_it.py"})
 
     failing = ["it", "it::test_raises", "it::test_segfaults", "it::test_leaves", "it::test_deadlocks"]
     assert run.outcomes == {**dict.fromkeys(failing, "failed"), "it::test_first": "passed", "it::test_last": "passed"}
-    assert "ran cold" not in run.out
     last = f"rank {ranks - 1}"
     assert f"{last}:" in run.text("it::test_raises")
     assert "ValueError: the first cause" in run.message("it::test_raises")
@@ -138,32 +146,43 @@ def test_cases_after_the_suites_timeout_are_reported_as_never_run(project):
     assert "never ran" in run.message("it::test_c")
 
 
-def test_hangs_in_teardown_at_exit_and_behind_a_skip_end_in_bounded_time(project):
-    project.code(
-        "test_teardown.py",
-        """
-        import pytest
-        @pytest.fixture
-        def stuck():
-            yield
-            forever()
-        def test_a(stuck): assert 1 == 2
-        def test_b(): pass
-        """,
-    )
-    project.code("test_exit.py", "import atexit\ndef test_a(): RANK and atexit.register(forever)")
-    project.code("test_skip.py", "import pytest\ndef test_a(): pytest.skip('not me') if RANK else forever()")
-    suites = {f"in_{name}": {"pytest": f"test_{name}.py"} for name in ("teardown", "exit", "skip")}
-    project.manifest(defaults={"launcher": "mpirun", "gpus": 2}, **suites)
+STUCK = """
+@pytest.fixture
+def stuck():
+    yield
+    forever()
+def test_a(stuck): assert 1 == 2
+"""
+HANGS = {
+    "in_teardown": STUCK,
+    "in_exit": "def test_a(): RANK == LAST and atexit.register(forever)",
+}
+DISAGREEMENTS = {
+    "in_skip": "def test_a(): pytest.skip('not me') if RANK else forever()",
+    "in_collection": "def test_a(): pass\nif RANK:\n    def test_extra(): pass",
+}
 
-    run = project.run("--rocm-emulate=6")
 
-    assert run.message("in_teardown::test_a") == "all 2 ranks: assert 1 == 2; then hung in teardown or at exit for 10 s"
+@under_every_launcher
+def test_hangs_at_the_end_and_ranks_that_disagree_fail_in_bounded_time(project, launcher, warmth):
+    ranks = 1 if launcher == "direct" else 2
+    suites = HANGS | (DISAGREEMENTS if ranks > 1 else {})
+    suites["bad_exit"] = "def test_a(): RANK == LAST and atexit.register(os._exit, 3)"
+    for name, code in suites.items():
+        project.code(f"test_{name}.py", f"import atexit, pytest\nLAST = {ranks - 1}\n{code}")
+
+    run = run_under(project, launcher, warmth, ranks, **{name: {"pytest": f"test_{name}.py"} for name in suites})
+
+    assert {run.outcomes[name] for name in suites} == {"failed"}
+    assert run.message("in_teardown::test_a").endswith("assert 1 == 2; then hung in teardown or at exit for 10 s")
     assert "in stuck" in run.text("in_teardown::test_a")
-    assert run.outcomes["in_teardown::test_b"] == run.outcomes["in_exit::test_a"] == "passed"
+    assert run.outcomes["in_exit::test_a"] == run.outcomes["bad_exit::test_a"] == "passed"
     assert run.message("in_exit").startswith("hung at exit")
-    assert "rank 1 stopped here" in run.text("in_exit")
-    assert run.message("in_skip::test_a") == "the ranks disagree: rank 0 kept running; rank 1 skipped (not me)"
+    assert f"rank {ranks - 1} stopped here" in run.text("in_exit")
+    assert f"rank {ranks - 1}: exited with code 3 while exiting" in run.message("bad_exit")
+    if ranks > 1:
+        assert run.message("in_skip::test_a") == "the ranks disagree: rank 0 kept running; rank 1 skipped (not me)"
+        assert "rank 0 found 1; rank 1 found 2, among them test_extra" in run.message("in_collection")
 
 
 def test_ranks_that_disagree_on_a_skip_fail(project):
@@ -171,28 +190,14 @@ def test_ranks_that_disagree_on_a_skip_fail(project):
     assert run.message("it::test_a") == "the ranks disagree: rank 0 passed; rank 1 skipped (odd)"
 
 
-def test_ranks_that_collect_different_cases_fail(project):
-    run = two_ranks(project, "def test_a(): pass\nif RANK:\n    def test_extra(): pass")
-    assert run.outcomes == {"it": "failed"}
-    assert "rank 0 found 1; rank 1 found 2, among them test_extra" in run.message("it")
-
-
 def test_an_import_error_in_one_rank_is_shown(project):
     run = two_ranks(project, "if RANK: import no_such_module\ndef test_a(): pass")
     assert "rank 1: ModuleNotFoundError: No module named 'no_such_module'" in run.message("it")
 
 
-@pytest.mark.parametrize(
-    ("code", "message"),
-    [
-        ("import atexit; atexit.register(os._exit, 3)", "exited with code 3 while exiting"),
-        ("import pytest; pytest.exit('enough', 0)", "pytest was stopped by"),
-    ],
-)
-def test_an_unsound_exit_fails_the_suite(project, code, message):
-    run = two_ranks(project, f"def test_a():\n    {code}")
-    assert run.outcomes["it"] == "failed"
-    assert message in run.text("it")
+def test_a_rank_that_stops_its_pytest_with_0_fails_the_suite(project):
+    run = two_ranks(project, "import pytest\ndef test_a(): pytest.exit('enough', 0)")
+    assert "pytest was stopped by" in run.message("it")
 
 
 SCRIPTS = {
@@ -229,7 +234,6 @@ def test_scripts_fail_by_each_ranks_own_end(project):
     ],
 )
 def test_the_launchers_exit_code_is_needed_but_not_enough(project, body, message):
-
     real = mpirun.find(activated(os.environ))
     wrapper = project.write("wrapper", f'#!/bin/sh\nREAL={real}\n[ "$1" = --version ] && exec $REAL "$@"\n{body}\n')
     wrapper.chmod(0o755)

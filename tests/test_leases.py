@@ -206,6 +206,49 @@ def test_dash_x_starts_nothing_new_and_ends_what_runs(project, workers):
     assert project.marked("later") is None
 
 
+def test_dash_x_on_an_ordinary_test_ends_another_workers_marked_test(project):
+    """Nothing tells xdist's controller of us here: there is no manifest, no option, and no report of ours yet."""
+    project.use_plugins("xdist.plugin")
+    project.setenv("PATH", str(project.private))  # no nvidia-smi: beside real GPUs, the two would take turns
+    project.code(
+        "test_it.py",
+        """
+        import pytest
+        def test_plain(): await_mark("long"); 1 / 0
+        @pytest.mark.rocm(gpus=0)
+        def test_long(): mark("long"); forever()
+        """,
+    )
+    assert "1 failed" in project.start("-x", "-n2").finish(90).out
+    assert not alive(project.marked("long"))
+
+
+def test_a_job_that_gets_no_thread_fails_and_gives_its_gpu_back(project):
+    project.write(
+        "conftest.py",
+        """
+        import threading
+        def start(thread, start=threading.Thread.start):
+            if thread.name == "ortrocm-it":
+                raise RuntimeError("can't start new thread")
+            start(thread)
+        threading.Thread.start = start
+        """,
+    )
+    project.write(
+        "test_after.py",
+        """
+        import os
+        from pytest_ortrocm.devices.locks import LockFolder
+        def test_after(): assert LockFolder(os.environ).claims() == []
+        """,
+    )
+    project.manifest(it={"command": ["true"], "gpus": 1})
+    run = project.run("--rocm-emulate=1")
+    assert run.outcomes == {"it": "failed", "test_after": "passed"}
+    assert "can't start new thread" in run.text("it")
+
+
 @pytest.mark.parametrize("workers", [[], ["-n3"]])
 def test_other_tests_never_run_beside_our_launches(project, workers):
     project.use_plugins("xdist.plugin")

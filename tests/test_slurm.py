@@ -43,6 +43,7 @@ def test_gpus_are_counted_in_every_spelling():
 def test_four_suites_run_at_once_on_distinct_devices(project, cluster, before):
     project.gpus(2)
     project.setenv("HIP_VISIBLE_DEVICES", "1")  # the login shell's, which means nothing on a node
+    project.setenv("SLURM_OVERLAP", "1")  # as in a shell from `srun --overlap`; steps would share their GPUs
     project.code("it.py", "mark(sys.argv[1], dict(os.environ))\nawait_mark(*'0123')")
     project.manifest(defaults={"script": "it.py", "gpus": 1}, **{f"s{n}": {"args": [n]} for n in range(4)})
     assert "= 4 passed" in project.run("--rocm-slurm", before=before).out

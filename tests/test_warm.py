@@ -185,6 +185,15 @@ def test_the_python_launchers_are_forked_warm_too(project, launcher):
     assert json.loads((project.path / "report/report.json").read_text())["items"][0]["launches"][0]["warm"]
 
 
+def test_warming_up_counts_once_in_the_time_in_series(project):
+    project.write("slow.py", "import time; time.sleep(1)")
+    project.manifest(defaults={"command": ["python", "-c", ""], "preload": ["slow"]}, a={}, b={})
+    assert project.run("--rocm-report=report").status == 0
+    items = json.loads((project.path / "report/report.json").read_text())["items"]
+    least, most = sorted(run["end"] - run["start"] - item["duration"] for item in items for run in item["launches"])
+    assert least < 0.5 < most
+
+
 def test_dash_v_names_the_slow_imports_that_are_left(project):
     project.write("slow.py", "import time; time.sleep(0.2)")
     project.write("test_it.py", "import slow\ndef test_a(): pass")

@@ -200,7 +200,9 @@ class Driver:
         return True if entry_key in item.stash else None
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_sessionfinish(self) -> None:
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if session.shouldfail:
+            self.turnstile.tell_all_to_stop()
         if self._dispatch:
             self._dispatch.close()
         self.turnstile.leave()

@@ -65,6 +65,11 @@ class Turnstile:
     def told_to_stop(self) -> bool:
         return bool(self._folder and ((self._folder / _STOP_FILE).exists() or os.getppid() != self._controller))
 
+    def tell_all_to_stop(self) -> None:
+        """The controller does this too, but in a project with only markers it may not have heard of us yet."""
+        if self._folder:
+            (self._folder / _STOP_FILE).touch()
+
     def enter(self, entry: Entry) -> None:
         if jobs := self.context.option("jobs"):
             worker = "".join(filter(str.isdigit, os.environ.get("PYTEST_XDIST_WORKER", ""))) or "0"

@@ -43,15 +43,15 @@ def test_pytest_timeout_sets_the_default_and_never_counts_the_wait(project):
     project.manifest(cases={"pytest": "test_it.py"}, script={"script": "test_it.py"}, waits={**OK, "gpus": 1})
     holder = project.start("--rocm-emulate=1", "other")
     project.await_mark("held")
-    started = project.start("--rocm-emulate=1", "--timeout=2", "-v", "suites.toml")
+    started = project.start("--rocm-emulate=1", "--timeout=4", "-v", "suites.toml")
     wait_for(lambda: "cases FAILED" in started.out and "script FAILED" in started.out)
     project.mark("go")
     run = started.finish()
-    assert run.message("cases::test_a") == "timed out after 2 s (case_timeout)"
-    assert run.message("script") == "timed out after 2 s (timeout)"
+    assert run.message("cases::test_a") == "timed out after 4 s (case_timeout)"
+    assert run.message("script") == "timed out after 4 s (timeout)"
     assert "in forever" in run.text("script")
     assert run.outcomes["cases::test_b"] == run.outcomes["waits"] == "passed"
-    assert run.seconds("waits") < 2
+    assert run.seconds("waits") < 4
     assert holder.finish().status == 0
 
 

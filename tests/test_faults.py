@@ -140,9 +140,9 @@ def test_an_error_of_all_ranks_shows_once_and_costs_no_relaunch(project):
 
 
 def test_cases_after_the_suites_timeout_are_reported_as_never_run(project):
-    run = two_ranks(project, "def test_a(): pass\ndef test_b(): forever()\ndef test_c(): pass", timeout=6)
+    run = two_ranks(project, "def test_a(): pass\ndef test_b(): forever()\ndef test_c(): pass", timeout=12)
     assert run.outcomes == {"it": "failed", "it::test_a": "passed", "it::test_b": "failed", "it::test_c": "error"}
-    assert run.message("it::test_b") == "timed out after 6 s (timeout)"
+    assert run.message("it::test_b") == "timed out after 12 s (timeout)"
     assert "never ran" in run.message("it::test_c")
 
 

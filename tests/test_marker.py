@@ -306,9 +306,10 @@ def test_the_process_group_is_set_up_and_torn_down_around_the_tests_that_want_it
         project,
         """
         pytestmark = pytest.mark.rocm(gpus=2, launcher="torchrun")
+        TOTALS = []  # gloo can deadlock if a group is destroyed while its thread frees a tensor
         def reduce(device="cpu"):
             import torch
-            total = torch.ones(1, device=device)
+            TOTALS.append(total := torch.ones(1, device=device))
             torch.distributed.all_reduce(total)
             assert total.item() == 2
             return torch.distributed

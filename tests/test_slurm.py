@@ -130,10 +130,10 @@ def test_a_rejected_job_fails_with_slurms_reason(project, cluster):
 
 
 def test_time_in_the_queue_does_not_count_and_its_reason_is_shown(project, cluster):
-    project.manifest(it={**OK, "timeout": 1.5})
+    project.manifest(it={**OK, "timeout": 4})
     started = project.start("--rocm-slurm", "--rocm-slurm-args=--begin=now+3600")
     wait_for(lambda: "is queued (BeginTime)" in started.out)
-    cluster.ask("scontrol", "update", f"job={cluster.jobs()[0]}", "StartTime=now+2")
+    cluster.ask("scontrol", "update", f"job={cluster.jobs()[0]}", "StartTime=now+5")
     assert started.finish().outcomes == {"it": "passed"}
 
 

@@ -1,20 +1,18 @@
 """Run the bundled suites: on the GPUs if the active interpreter can use them, or else emulated, from .venv."""
 
-import json
 import os
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from pytest_ortrocm.devices import inventory
+from pytest_ortrocm.doctor import libraries
 from scripts import host
 from scripts.setup_venv import ROOT, Venv
 from scripts.steps import exit_on_error, perform, run_quietly, stamped
 
 EMULATED_GPUS = 4
-PROBE_SECONDS = 180
+NEEDED = ("torch", "onnxruntime", "ORTModule")
 HAS_PYTEST = "import pytest; print(int(pytest.__version__.split('.')[0]) >= 8)"
 
 
@@ -24,19 +22,6 @@ class Plan:
     env: Mapping[str, str]
 
 
-def gpu_stack_problems(backend: str, environ: Mapping[str, str]) -> list[str]:
-    probe = [sys.executable, str(Path(__file__).with_name("probe_gpu_stack.py")), backend]
-    try:
-        result = subprocess.run(
-            probe, env=environ, capture_output=True, text=True, errors="replace", timeout=PROBE_SECONDS
-        )
-    except subprocess.TimeoutExpired:
-        return [f"importing torch and onnxruntime did not finish in {PROBE_SECONDS} s"]
-    if result.returncode:
-        return [f"importing torch and onnxruntime crashed with status {result.returncode}: {result.stderr[-300:]}"]
-    return json.loads([line for line in result.stdout.splitlines() if line.startswith(('["', "[]"))][-1])
-
-
 def can_use_gpus(environ: Mapping[str, str]) -> bool:
     """Say what is missing, if there are GPUs that the active interpreter cannot use."""
     found = inventory.discover(environ)
@@ -44,9 +29,9 @@ def can_use_gpus(environ: Mapping[str, str]) -> bool:
         print(f"No GPU to use: {'; '.join([found.supply, *found.losses])}.", flush=True)
         return False
     print(f"Checking that {sys.executable} can use {inventory.describe(found.visible)}", flush=True)
-    problems = gpu_stack_problems(found.backend, environ)
+    problems = [check for check in libraries.checks(found, environ, NEEDED) if check.status != "ok"]
     if problems:
-        print("It cannot:", *(f"  - {problem}" for problem in problems), sep="\n", flush=True)
+        print("It cannot:", *problems, sep="\n", flush=True)
     return not problems
 
 

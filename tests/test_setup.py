@@ -153,12 +153,14 @@ def test_python_without_wheels_gives_way_to_one_on_path(tmp_path, monkeypatch):
     assert host.base_python() == "python3.12"
 
 
+ORTMODULE = "onnxruntime/training/ortmodule"
 ROCM_STACK = {
     "torch/__init__.py": "from . import cuda, version; __version__ = '2.4'; print('noise', end='')",
     "torch/version.py": "hip, cuda = '6.1', None",
-    "torch/cuda.py": "def is_available(): return True",
+    "torch/cuda.py": "is_available = device_count = lambda: 1",
     "onnxruntime/__init__.py": "__version__ = '1.19'\ndef get_available_providers(): return ['ROCMExecutionProvider']",
-    "onnxruntime/training/ortmodule.py": "_FALLBACK_INIT_EXCEPTION = None",
+    f"{ORTMODULE}/__init__.py": "ORTMODULE_TORCH_CPP_DIR = ''",
+    f"{ORTMODULE}/torch_cpp_extensions.py": "def is_installed(folder): return True",
 }
 
 
@@ -171,6 +173,7 @@ def plan_on_gpus(tmp_path, monkeypatch, venv):
     def plan(replaced, *arguments):
         for name, text in {**ROCM_STACK, **replaced}.items():
             write(tmp_path / "stack" / name, text)
+        monkeypatch.syspath_prepend(tmp_path / "stack")
         return run_suites.plan(arguments, {**os.environ, "PYTHONPATH": str(tmp_path / "stack")}, venv)
 
     return plan
@@ -186,13 +189,12 @@ def test_working_gpu_stack_is_used_as_it_is(plan_on_gpus, venv, tmp_path):
 @pytest.mark.parametrize(
     ("file", "text", "missing"),
     [
-        ("torch/__init__.py", "import libamdhip", "torch does not import: No module named 'libamdhip'"),
-        ("torch/__init__.py", "import os; os._exit(139)", "crashed with status 139"),
-        ("torch/version.py", "hip, cuda = None, '12.1'", "torch 2.4 is not built for ROCm"),
-        ("torch/cuda.py", "def is_available(): return False", "sees no GPU"),
-        ("onnxruntime/__init__.py", "__version__ = '1'; get_available_providers = list", "no ROCMExecutionProvider"),
-        ("onnxruntime/training/ortmodule.py", "raise ImportError('no')", "with training does not import"),
-        ("onnxruntime/training/ortmodule.py", "_FALLBACK_INIT_EXCEPTION = 1", "torch_cpp_extensions.install"),
+        ("torch/__init__.py", "import libamdhip", "No module named 'libamdhip'"),
+        ("torch/__init__.py", "import os; os._exit(139)", "exited with code 139"),
+        ("torch/cuda.py", "def is_available(): return False", "built for ROCm 6.1, sees 0 GPUs; it should see 1"),
+        ("onnxruntime/__init__.py", "__version__ = '1'; get_available_providers = list", "lacks ROCMExecutionProvider"),
+        (f"{ORTMODULE}/__init__.py", "raise ImportError('no')", "ImportError: no"),
+        (f"{ORTMODULE}/torch_cpp_extensions.py", "is_installed = bool", "torch_cpp_extensions.install"),
     ],
 )
 def test_what_is_missing_is_named_before_emulating(plan_on_gpus, venv, capsys, file, text, missing):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from pytest_ortrocm.cluster.slurm import ask
 from pytest_ortrocm.devices.gpu import Gpu
-from pytest_ortrocm.devices.inventory import EMULATED, Inventory, count, discover
+from pytest_ortrocm.devices.inventory import EMULATED, Inventory, discover
 from pytest_ortrocm.devices.masks import CUDA, ROCR
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.launch import channel
@@ -18,6 +18,7 @@ from pytest_ortrocm.launch.launchers.base import Layout
 from pytest_ortrocm.launch.site import Port, keeper_orders
 from pytest_ortrocm.run.supply import Skip, Supply
 from pytest_ortrocm.spec.suite import MASKS, Suite
+from pytest_ortrocm.words import count
 
 if TYPE_CHECKING:
     from pytest_ortrocm.launch.channel import Message

@@ -8,8 +8,8 @@ from urllib.parse import quote, urlencode, urljoin, urlsplit
 
 import requests
 
+from pytest_ortrocm import web
 from pytest_ortrocm.errors import InputError
-from pytest_ortrocm.gates import web
 
 RETRY_PAUSES: tuple[float, ...] = (1, 2, 4, 8, 16)
 REQUEST_TIMEOUT = 30.0

@@ -16,10 +16,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_ortrocm.devices.inventory import EMULATED, Inventory, count
+from pytest_ortrocm.devices.inventory import EMULATED, Inventory
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.run.supply import Placement, Skip, Supply
 from pytest_ortrocm.spec.suite import Suite
+from pytest_ortrocm.words import count
 
 QUEUE_INTERVAL = 5.0  # the least time between two questions to the controller, however many jobs wait
 KEPT_RUNS = 3

@@ -60,10 +60,6 @@ def discover(environ: Mapping[str, str], emulate: int | None = None) -> Inventor
     return Inventory(backend if gpus else "cpu", tuple(gpus), tuple(masks), tuple(notes))
 
 
-def count(number: int, noun: str = "GPU") -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
-
-
 def describe(gpus: Iterable[Gpu]) -> str:
     """For example ``8 x MI210_64G (gfx90a)``."""
     kinds = Counter(gpu.sku if gpu.model == gpu.arch else f"{gpu.sku} ({gpu.arch})" for gpu in gpus)

@@ -6,19 +6,20 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from pytest_ortrocm.devices.inventory import Inventory, count
+from pytest_ortrocm.devices.inventory import Inventory
 from pytest_ortrocm.doctor.check import Check
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.launch.launchers import mpirun
 from pytest_ortrocm.launch.site import activated
 from pytest_ortrocm.report.ranks import describe_status
 from pytest_ortrocm.spec.modules import is_installed
+from pytest_ortrocm.words import count
 
-PATIENCE = 60.0
+PATIENCE = 180.0  # a first import from a network file system is that slow
 BUILD_EXTENSIONS = "python -m onnxruntime.training.ortmodule.torch_cpp_extensions.install"
 _PROVIDERS = {"rocm": "ROCMExecutionProvider", "cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
 _TORCH = """
@@ -64,7 +65,7 @@ def _probe(code: str, environ: Mapping[str, str]) -> Any:
         raise InputError(f"importing it failed ({describe_status(child.returncode)}): {''.join(said[-1:])}")
 
 
-def checks(inventory: Inventory, environ: Mapping[str, str]) -> Iterator[Check]:
+def checks(inventory: Inventory, environ: Mapping[str, str], only: Collection[str] = ()) -> Iterator[Check]:
     env = activated(environ)
     for name, module, examine, fix in (
         ("torch", "torch", _torch, "install the torch build for your GPUs"),
@@ -72,6 +73,8 @@ def checks(inventory: Inventory, environ: Mapping[str, str]) -> Iterator[Check]:
         ("ORTModule", "onnxruntime.training.ortmodule", _ortmodule, "use onnxruntime-training 1.19.2 with torch 2.4"),
         ("mpi4py", "mpi4py", _mpi4py, "pip install --no-binary mpi4py --force-reinstall mpi4py, with your MPI on PATH"),
     ):
+        if only and name not in only:
+            continue
         if not is_installed(module):
             yield Check(name, "note", "not installed; suites that require it are skipped", fix)
             continue
@@ -90,7 +93,7 @@ def checks(inventory: Inventory, environ: Mapping[str, str]) -> Iterator[Check]:
 def _torch(inventory: Inventory, env: Mapping[str, str]) -> tuple[str, str]:
     version, build, seen = _probe(_TORCH, env)
     wrong = inventory.backend != "cpu" and seen != len(inventory.visible)
-    return f"{version}, built for {build}, sees {count(seen)}", f"{len(inventory.visible)} are visible" * wrong
+    return f"{version}, built for {build}, sees {count(seen)}", f"it should see {len(inventory.visible)}" * wrong
 
 
 def _ort(inventory: Inventory, env: Mapping[str, str]) -> tuple[str, str]:

@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from pytest_ortrocm.devices.inventory import Inventory, count, describe, sysroot
+from pytest_ortrocm.devices.inventory import Inventory, describe, sysroot
 from pytest_ortrocm.devices.kfd import ACCESS_FIX
 from pytest_ortrocm.devices.locks import LockFolder
 from pytest_ortrocm.devices.masks import CUDA, HIP
@@ -18,6 +18,7 @@ from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.launch.launchers import LAUNCHERS, mpirun
 from pytest_ortrocm.launch.site import activated
 from pytest_ortrocm.run.settings import outer_launcher
+from pytest_ortrocm.words import count
 
 LEAST_SHM = 2**30  # RCCL, MPI and data loaders all use it; Docker's default is 64 MiB
 _INSTALL = {"mpirun": "install Open MPI or MPICH", "deepspeed": "pip install deepspeed", "torchrun": "install torch"}

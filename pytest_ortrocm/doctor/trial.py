@@ -5,12 +5,13 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from pytest_ortrocm.devices.inventory import Inventory, count
+from pytest_ortrocm.devices.inventory import Inventory
 from pytest_ortrocm.doctor.check import Check
 from pytest_ortrocm.run.alone import run_alone
 from pytest_ortrocm.run.settings import Settings
 from pytest_ortrocm.run.supply import Skip, Supply
 from pytest_ortrocm.spec.suite import Suite
+from pytest_ortrocm.words import count
 
 TIMEOUT = 120.0
 _ALL_REDUCE = """

@@ -7,7 +7,8 @@ from itertools import islice
 
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.gates import notation
-from pytest_ortrocm.gates.series import STEP_NAMES, Readings, Step, fold, some
+from pytest_ortrocm.gates.series import STEP_NAMES, Readings, Step, fold
+from pytest_ortrocm.words import some
 
 DELIMITERS = ",;\t|"
 MAX_TITLE_ROWS = 20

@@ -10,8 +10,8 @@ from collections.abc import Generator
 from contextlib import closing, suppress
 from pathlib import Path
 
+from pytest_ortrocm import web
 from pytest_ortrocm.errors import InputError
-from pytest_ortrocm.gates import web
 from pytest_ortrocm.gates.task import Task
 
 RETRY_PAUSES: tuple[float, ...] = (1, 2, 4)

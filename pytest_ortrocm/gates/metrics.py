@@ -7,7 +7,8 @@ from typing import Any
 
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.files import read_text
-from pytest_ortrocm.gates.series import STEP_NAMES, Readings, Step, fold, some
+from pytest_ortrocm.gates.series import STEP_NAMES, Readings, Step, fold
+from pytest_ortrocm.words import some
 
 FOLDER = "metrics"
 

@@ -1,7 +1,6 @@
 """The numbers of a run or of a baseline, whatever format they came in."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 Step = int | None  # None for a scalar
@@ -11,11 +10,6 @@ STEP_NAMES = ("step", "steps", "global_step")
 def fold(name: str) -> str:
     """The form in which names are matched: ``Total Loss`` is ``total_loss``."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
-
-
-def some(items: Iterable[object], most: int = 10) -> str:
-    words = [str(item) for item in items]
-    return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")
 
 
 @dataclass

@@ -8,11 +8,10 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from pytest_ortrocm.devices.inventory import count
 from pytest_ortrocm.launch.logs import printable
 from pytest_ortrocm.plugin.context import Context
-from pytest_ortrocm.plugin.terminal import some
 from pytest_ortrocm.run.engine import Engine, Running
+from pytest_ortrocm.words import count, some
 
 DEFAULT_HEARTBEAT = 60
 _TICK = 0.5
@@ -116,7 +115,7 @@ class Live:
             f"  {clock:>5}  {name[:width]:<{width}}  {state or where}" for name, where, clock, state in rows[:room]
         ]
         lines += [f"  and {len(rows) - room} more running"] * (len(rows) > room)
-        lines += [f"  waiting: {some(waiting)}"] * bool(waiting)
+        lines += [f"  waiting: {some(waiting, 6)}"] * bool(waiting)
         if lines:
             column = self.context.config.get_terminal_writer().width_of_current_line
             # Wrapping is off meanwhile: wide characters could spill into another row.

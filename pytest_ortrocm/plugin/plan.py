@@ -4,7 +4,6 @@ import shlex
 import sys
 from collections.abc import Iterator
 
-from pytest_ortrocm.devices.inventory import count
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.launch.launchers import LAUNCHERS
 from pytest_ortrocm.launch.launchers.base import Layout
@@ -17,6 +16,7 @@ from pytest_ortrocm.run.kinds.program import program_of
 from pytest_ortrocm.run.suites import SuiteRun
 from pytest_ortrocm.run.supply import Placement, Skip
 from pytest_ortrocm.spec.suite import Suite
+from pytest_ortrocm.words import count
 
 _EXAMPLE_PORT = 29500  # each launch reserves one of its own
 

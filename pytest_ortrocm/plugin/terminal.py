@@ -6,11 +6,11 @@ from typing import Any
 
 import pytest
 
-from pytest_ortrocm.devices.inventory import count
 from pytest_ortrocm.plugin.context import Context
 from pytest_ortrocm.plugin.records import Records
 from pytest_ortrocm.report.ranks import first_line
 from pytest_ortrocm.report.text import tally
+from pytest_ortrocm.words import count, some
 
 _WORDS = {
     "passed": ("PASSED", "green"),
@@ -21,10 +21,6 @@ _WORDS = {
     "notrun": ("NOT RUN", "red"),
 }
 _MAX_LINES = 10
-
-
-def some(names: list[str], most: int = 6) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
 
 class Terminal:
@@ -76,7 +72,7 @@ class Terminal:
         yield from ((line, "yellow") for line in self._skips(items))
         yield from ((line, "yellow") for line in self._notes(items))
         if context.stopped_early:
-            yield f"Ended early: {some(context.stopped_early)}.", "yellow"
+            yield f"Ended early: {some(context.stopped_early, 6)}.", "yellow"
         if launches := self.records.launches():
             figures = self.records.summary()
             wall, serial, used = figures["wall_seconds"], figures["serial_seconds"], figures["gpu_utilisation"]
@@ -95,7 +91,7 @@ class Terminal:
             for facts in lacking:
                 if facts["want"] == want:
                     reasons[facts["message"]].append(facts["name"])
-            yield from (f"  {some(names)}: {reason}" for reason, names in list(reasons.items())[:_MAX_LINES])
+            yield from (f"  {some(names, 6)}: {reason}" for reason, names in list(reasons.items())[:_MAX_LINES])
         supply = self.context.supply
         short = [facts["gpus"] for facts in items if facts["want"] == "GPUs"]
         if short and not (supply.inventory.gpus or self.context.slurm or supply.inventory.emulated):
@@ -108,7 +104,7 @@ class Terminal:
                 notes[note].append(facts["name"])
             for module, seconds in facts.get("slow_imports", {}).items():
                 slow[module] = max(seconds, slow.get(module, 0.0))
-        yield from (f"{some(names)} {note}." for note, names in list(notes.items())[:_MAX_LINES])
+        yield from (f"{some(names, 6)} {note}." for note, names in list(notes.items())[:_MAX_LINES])
         if slow:
             modules = [f"{name} ({slow[name]:.1f} s)" for name in sorted(slow, key=slow.__getitem__, reverse=True)]
             yield f"Slow imports that warm ranks still made, and preload could take: {some(modules, 20)}."

@@ -9,7 +9,6 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_ortrocm.devices.inventory import count
 from pytest_ortrocm.devices.locks import Claim, Hold, LockFolder, named_key
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.report.result import Problem
@@ -20,6 +19,7 @@ from pytest_ortrocm.run.supply import Skip
 from pytest_ortrocm.run.warm import Parents
 from pytest_ortrocm.schedule.policy import Request, Start, decide
 from pytest_ortrocm.spec.archive import Archive
+from pytest_ortrocm.words import count
 
 _RENEWAL = 1.0  # how often a waiter renews its claim, and tries locks that are held without one
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from pytest_ortrocm.devices.gpu import Gpu
-from pytest_ortrocm.devices.inventory import EMULATED, Inventory, count, describe
+from pytest_ortrocm.devices.inventory import EMULATED, Inventory, describe
 from pytest_ortrocm.launch.launchers import LAUNCHERS
 from pytest_ortrocm.launch.site import activated
 from pytest_ortrocm.schedule.policy import choose
 from pytest_ortrocm.spec.modules import is_installed
 from pytest_ortrocm.spec.suite import Suite
+from pytest_ortrocm.words import count
 
 
 class Skip(Exception):

@@ -7,9 +7,9 @@ from pytest_ortrocm.report.ranks import Finding, agreed_outcome, by_value, name_
 from pytest_ortrocm.report.result import Case, Outcome, Problem
 from pytest_ortrocm.run.job import Job
 from pytest_ortrocm.run.step import NO_LIMIT, Limit, Step
+from pytest_ortrocm.words import some
 
 NOT_RUN = "never ran, because the suite ended first"
-_MAX_NAMES = 10
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def compare_listings(listings: Mapping[int, Collection[str]]) -> Problem | None:
     common, lines = frozenset.intersection(*groups), []
     for names, ranks in groups.items():
         extra = sorted(names - common)
-        shown = ", ".join(extra[:_MAX_NAMES]) + f" and {len(extra) - _MAX_NAMES} more" * (len(extra) > _MAX_NAMES)
+        shown = some(extra)
         lines.append(f"{name_ranks(ranks, len(listings))} found {len(names)}" + f", among them {shown}" * bool(extra))
     return Problem(message := f"the ranks collected different cases: {'; '.join(lines)}", message)
 

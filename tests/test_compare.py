@@ -160,3 +160,11 @@ def test_onnx_runtimes_own_baselines(capsys):
     for actual, baseline, count in ((mi100, v100, 13), (v100, mi100, 12)):
         assert main(["compare", actual, baseline]) == 1
         assert f"{count} of 30 values fail" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("losses", ["[1.0, 0.5]", '[{"epoch": 1, "loss": 1.0}]'])
+def test_a_list_without_steps_is_not_passed_over(compare, losses):
+    text = f'{{"loss": {losses}, "hosts": ["a"], "samples_per_second": 100}}'
+    code, output = compare(text, text)
+    assert (code, "key 'loss': a list without steps is no curve" in output) == (2, True)
+    assert compare(text, text, "--key=samples_per_second")[0] == 0

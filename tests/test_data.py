@@ -186,10 +186,9 @@ def test_local_zip(tmp_path, url):
 
 
 def test_links_inside_and_the_executable_bit_are_kept():
-    root = fetch_file(
-        tar_of("./bin/run", ("a/soft", tarfile.SYMTYPE, "../bin/run"), ("hard", tarfile.LNKTYPE, "bin/run"))
-    )
-    assert (root / "a/soft").read_text() == (root / "hard").read_text() == "hello"
+    hard_links = ("hard", tarfile.LNKTYPE, "bin/run"), ("a/twin", tarfile.LNKTYPE, "a/soft")
+    root = fetch_file(tar_of("./bin/run", ("a/soft", tarfile.SYMTYPE, "../bin/run"), *hard_links))
+    assert [(root / name).read_text() for name in ("a/soft", "hard", "a/twin")] == ["hello"] * 3
     assert (root / "bin/run").stat().st_mode & 0o7700 == 0o700
 
 

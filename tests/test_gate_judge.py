@@ -160,11 +160,19 @@ def test_a_programs_file_becomes_the_baseline(train):
     ],
 )
 def test_only_a_good_run_is_recorded(train, ranks, other, options, expected, cause):
-    Path("base.csv").write_text("as it was")
+    Path("base.csv").write_text("step,loss\n0,7\n")
     train(*ranks)
     case, *_ = judged(LOSS, *other, update=True, **options)
     assert (case.outcome, cause in case.message) == (expected, True), case.message
-    assert (Path("base.csv").read_text(), list(Path().glob("*.csv"))) == ("as it was", [Path("base.csv")])
+    assert (Path("base.csv").read_text(), list(Path().glob("*.csv"))) == ("step,loss\n0,7\n", [Path("base.csv")])
+
+
+@pytest.mark.parametrize("text", ['{"other": 42, "speed": 1,}', '{"other": [4, 2], "speed": 1}'])
+def test_a_shared_baseline_that_cannot_be_read_is_not_replaced(train, text):
+    train(speed=2)
+    Path("shared.json").write_text(text)
+    (case,) = judged(gate("speed", metric="speed", baseline="shared.json"), update=True)
+    assert (case.outcome, "would be lost" in case.message, Path("shared.json").read_text()) == ("failed", True, text)
 
 
 def test_a_protected_gate_may_write_a_new_file(train):

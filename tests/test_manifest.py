@@ -34,6 +34,8 @@ def read(tmp_path):
         (SUITE + 'launcher = "mpiexec"', "key 'launcher': unknown value 'mpiexec'"),
         (SUITE + 'launcher = "direct"\nranks = 2', "key 'ranks': the launcher direct starts one process"),
         (SUITE + 'launcher = "mpirun"\nnodes = 2\ngpus = 3', "3 cannot be spread evenly over 2 nodes"),
+        ('[suites.a]\ngtest = "train.py"\nargs = ["--gtest_output=xml"]', "--gtest_output is set for each launch"),
+        ('[suites.a]\ngtest = "train.py"\nargs = ["--gtest_filter=A"]\nfilter = "B"', "both select tests"),
         (SUITE + "min_gpus = 2", "key 'min_gpus' goes with"),
         (SUITE + "timeout = nan", "key 'timeout': expected a number"),
         (SUITE + "timeout = 0", "key 'timeout': expected seconds"),
@@ -154,3 +156,8 @@ def test_onnx_runtimes_own_lists():
     lists = [read_exclusions([path]) for path in sorted((SHARED / "excluded-tests").iterdir())]
     assert [len(exclusions.entries) for exclusions in lists] == [131, 15]
     assert all(exclusions.of_case(["GatherOpTest.Gather_invalid_index_cpu"], []) for exclusions in lists)
+
+
+def test_a_models_vars_apply_in_either_letter_case(read, tmp_path):
+    manifest = read('[vars]\nsize = 4\n[vars."MI2*"]\nsize = 64\n' + SUITE)
+    assert manifest.variables({}, {"sku": "mi210"}, tmp_path).text("{size}", None) == "64"

@@ -25,10 +25,17 @@ def _one_value(values: list[float], direction: str) -> float:
 
 def _kept(path: Path, runs: Sequence[Run]) -> dict[str, Series]:
     """What the file holds for other gates. A gate that names no column checks them all, so then nothing is kept."""
-    if all(gate.metric or gate.columns for gate, _ in runs):
-        with suppress(InputError):
-            return {key: old for key, old in formats.read(path).series.items() if old.points and not old.fault}
-    return {}
+    own = [[gate.metric] if gate.metric else gate.columns for gate, _ in runs]
+    if not (all(own) and path.is_file() and path.stat().st_size):
+        return {}
+    replaced = {fold(name) for names in own for name in names}
+    try:
+        others = {key: old for key, old in formats.read(path).series.items() if key not in replaced}
+        if fault := next((old.fault for old in others.values() if old.fault and not old.is_label), None):
+            raise InputError(f"{path}: {fault}")
+    except InputError as error:
+        raise InputError(f"{error}. Other gates' numbers in it would be lost, so mend or delete the file") from None
+    return {key: old for key, old in others.items() if old.points}
 
 
 def draft(path: Path, runs: Sequence[Run]) -> str:

@@ -28,6 +28,12 @@ def _leaves(value: object, name: str = "") -> Iterator[tuple[str, object]]:
         yield name, value
 
 
+def _holds_a_number(value: object) -> bool:
+    if isinstance(value, list | dict):
+        return any(map(_holds_a_number, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, float)
+
+
 def _step_key(row: object) -> str | None:
     keys = {fold(key): key for key in row} if isinstance(row, dict) else {}
     return next((keys[name] for name in STEP_NAMES if name in keys), None)
@@ -69,6 +75,9 @@ def parse(text: str, source: str) -> Readings:
                 readings.open(name)  # an empty curve, so that the scalars beside it do not pass for a whole run
             elif name and not isinstance(value, list):
                 _add(readings.open(name), None, value, f"key {name!r}")
+            elif name and _holds_a_number(value):
+                advice = "write each point as an object with a 'step', or name the keys to check"
+                readings.open(name).spoil(f"key {name!r}: a list without steps is no curve; {advice}")
     except json.JSONDecodeError as error:
         raise InputError(f"line {error.lineno}, column {error.colno}: not JSON: {error.msg}") from None
     except RecursionError:

@@ -17,6 +17,7 @@ from pytest_ortrocm.spec.fields import at
 from pytest_ortrocm.spec.gate import Gate
 from pytest_ortrocm.words import some
 
+NO_BASELINE = "no baseline at"
 CLOCK_TICK = 0.02  # file times come from a coarser clock than time.time()
 
 
@@ -49,7 +50,7 @@ def judge(
             elif os.path.exists(gate.baseline):
                 cases[gate.name] = compare(gate, actual, formats.read(Path(gate.baseline)))
             else:
-                advice = f"no baseline at {gate.baseline}; record one with --rocm-update-baselines"
+                advice = f"{NO_BASELINE} {gate.baseline}; record one with --rocm-update-baselines"
                 cases[gate.name] = _alone(gate, actual, "failed" if strict else "skipped", advice)
         except InputError as error:
             cases[gate.name] = Case(gate.name, "failed", str(error), str(error))

@@ -99,7 +99,7 @@ def unpack(path: Path, root: Path, task: Task) -> None:
     with path.open("rb") as file:
         is_zip = file.read(4) in (b"PK\3\4", b"PK\5\6")
     root = root.resolve()
-    symlinks = []
+    symlinks: dict[Path, Entry] = {}
     count = size = 0
     try:
         for count, entry in enumerate(_zip_entries(path) if is_zip else _tar_entries(path), 1):
@@ -109,12 +109,13 @@ def unpack(path: Path, root: Path, task: Task) -> None:
             size += entry.size
             task.check_size(size)
             with at(f"entry {entry.name!r}"):
+                if entry.kind == "hardlink" and (twin := symlinks.get(_inside(root, entry.link))):
+                    entry = Entry(entry.name, "symlink", link=twin.link)
                 if entry.kind == "symlink":
-                    _inside(root, entry.name)
-                    symlinks.append(entry)
+                    symlinks[_inside(root, entry.name)] = entry
                 else:
                     _create(entry, root, task, progress)
-        _link(symlinks, root)
+        _link(list(symlinks.values()), root)
     except (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, ValueError) as error:
         raise InputError(f"the archive is damaged: {error}") from None
     except (OSError, NotImplementedError, RecursionError) as error:

@@ -36,7 +36,7 @@ class Manifest:
     def variables(self, given: Mapping[str, str], built_in: Mapping[str, str], shell: Path) -> Variables:
         defaults = dict(self.vars)
         for model, overrides in self.model_vars.items():
-            if fnmatchcase(built_in.get("sku", ""), model):
+            if fnmatchcase(built_in.get("sku", "").casefold(), model.casefold()):
                 defaults.update(overrides)
         return Variables(defaults, given, built_in, self.path.parent, shell)
 
@@ -50,6 +50,15 @@ class Manifest:
                 found.update([name, "sku"] if per_model else [name])
                 pending += [self.vars.get(name, ""), *per_model]
         return found
+
+    def named_values(self, given: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+        """Each var's values under its own name, and under that of each ``env`` entry that they go into."""
+        tables = [self.vars, *self.model_vars.values(), given]
+        names = [(name, name) for name in self.vars]
+        for variable, template in {pair for suite in self.suites.values() for pair in suite.env}:
+            names += [(variable, name) for name in self.names_behind(template)]
+            yield variable, template
+        yield from ((shown, table[name]) for shown, name in names for table in tables if name in table)
 
     def check_names(self, template: str) -> None:
         for name in names_in(template):
@@ -202,6 +211,8 @@ def _read_suite(manifest: Manifest, name: str, defaults: dict[str, Any], own: di
     target = keys[kind] if kind == "command" else (keys[kind],)
     settings = {key: value for key, value in keys.items() if key not in KINDS}
     suite = make_suite(name, kind, target, {**settings, "gates": tuple(gates)})
+    if kind == "gtest":
+        _check_gtest_flags(suite)
     for key, template in templates(suite):
         if "{" in template:
             with fields.at(f"key {key!r}"):
@@ -212,6 +223,14 @@ def _read_suite(manifest: Manifest, name: str, defaults: dict[str, Any], own: di
         if template != "." and not names_in(template):
             check_path(key, Path(literal.path(template)))
     return suite
+
+
+def _check_gtest_flags(suite: Suite) -> None:
+    flags = {word.partition("=")[0] for word in suite.words}
+    if "--gtest_output" in flags:
+        raise InputError("key 'args': --gtest_output is set for each launch; pytest's --junitxml has every test")
+    if "--gtest_filter" in flags and suite.filter is not None:
+        raise InputError("key 'args': --gtest_filter and the key 'filter' both select tests; keep one")
 
 
 def own_files(path: Path, document: dict[str, Any], given: Mapping[str, str], shell: Path) -> set[Path]:

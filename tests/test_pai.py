@@ -46,7 +46,7 @@ class Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         pai.calls.append((*call, self.headers["Authorization"]))
         if self.path.startswith("/log-manager/"):
-            self.reply(200, "".join(f"line {n}\n" for n in range(20_000)) + f"{TOKEN} {PASSWORD}\nboom")
+            self.reply(200, "".join(f"line {n}\n" for n in range(20_000)) + f"{TOKEN} {PASSWORD}\nSECRET2 IN_URL\nboom")
         elif self.headers["Authorization"] != f"Bearer {TOKEN}":
             self.refuse(401, "UnauthorizedUserError", f"Bad: {self.headers['Authorization']}")
         elif call == ("POST", JOBS) and self.headers["Content-Type"] == "text/yaml":
@@ -140,11 +140,12 @@ def test_a_job_through_every_open_state_and_an_outage(pai, submit):
 
 
 @pytest.mark.parametrize("absolute", [False, True])
-def test_a_failed_job_shows_the_end_of_its_log_without_sending_the_token(pai, submit, absolute):
+def test_a_failed_job_shows_the_end_of_its_log_without_sending_the_token(pai, submit, monkeypatch, absolute):
     pai.states, pai.log = ["FAILED"], pai.url * absolute + pai.log
-    code, output = submit()
+    monkeypatch.setenv("R", "https://ci:IN_URL@example.com/a.git")
+    code, output = submit("--yaml-sub-env", "repository", "R")
     assert (code, "FAILED with exit code 3" in output) == (1, True)
-    assert output.endswith("line 19999\n*** ***\n***\nboom\n")
+    assert output.endswith("line 19999\n*** ***\n***\n*** ***\nboom\n")
     assert "line 19000" not in output
     assert pai.calls[-1] == ("GET", "/log-manager/node/all?token=SECRET", None)
 
@@ -193,11 +194,11 @@ def test_the_deadline_stops_the_job(pai, submit):
     assert (code, "deadline" in output, pai.stopped) == (1, True, True)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupt_stops_the_job(pai, number):
     pai.states = ["RUNNING"]
-    # A shell's background jobs inherit SIGINT ignored.
-    script = "import signal; signal.signal(2, signal.default_int_handler)\n"
+    # A shell's background jobs inherit SIGINT ignored, and under nohup SIGHUP.
+    script = "import signal; signal.signal(2, signal.default_int_handler); signal.signal(1, signal.SIG_DFL)\n"
     script += "from pytest_ortrocm.cli import main; raise SystemExit(main())"
     environment = os.environ | {"PYTHONPATH": str(CHECKOUT)}
     with subprocess.Popen([sys.executable, "-c", script, *pai.words, "--timeout", "40"], env=environment) as child:

@@ -6,13 +6,14 @@ import os
 import re
 import signal
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from pytest_ortrocm.cluster.pai_api import Job, Unreachable, portal
-from pytest_ortrocm.cluster.pai_job import HIDDEN, fill
+from pytest_ortrocm.cluster.pai_job import fill, secret_values
 from pytest_ortrocm.errors import InputError
+from pytest_ortrocm.report.secrets import HIDDEN, redactor
 from pytest_ortrocm.spec.exclusions import DEFAULT_FILE, read_exclusions
 
 FINAL_STATES = ("SUCCEEDED", "FAILED", "STOPPED")  # the others are WAITING, RUNNING, STOPPING and UNKNOWN
@@ -56,12 +57,13 @@ def _credential(option: str, name: str) -> str:
     return value
 
 
-def _hider(token: str, values: Iterable[str]) -> Callable[[str], str]:
+def _hider(token: str, values: Collection[str]) -> Callable[[str], str]:
     """A server's errors and a job's log can quote what we sent."""
     forms = {form for value in values for form in (*value.splitlines(), json.dumps(value)[1:-1])}
     secrets = {token} | {form for form in forms if len(form.strip()) >= MIN_SECRET_LENGTH}
     pattern = re.compile("|".join(map(re.escape, sorted(secrets, key=len, reverse=True))))
-    return lambda text: pattern.sub(HIDDEN, text)
+    in_urls = redactor({"": " ".join(values)})  # a password may be quoted without its URL
+    return lambda text: in_urls(pattern.sub(HIDDEN, text))
 
 
 def _exclusions(paths: list[Path] | None) -> str:
@@ -84,13 +86,15 @@ def run(args: argparse.Namespace) -> int:
         print(text, end="")
         return 0
     user, token = _credential("--user-env", args.user_env), _credential("--token-env", args.token_env)
-    hide = _hider(token, values.values())
+    hide = _hider(token, [*values.values(), *secret_values(text)])
 
     def say(line: str) -> None:
         print(hide(line), flush=True)
 
     job = Job(url, user, args.name, token, args.timeout, say)
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # how CI systems cancel
+    # CI systems cancel with the first. The second comes from a lost connection, unless nohup has it ignored.
+    numbers = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
     finished = None
     try:
         job.submit(text)
@@ -101,7 +105,8 @@ def run(args: argparse.Namespace) -> int:
     finally:
         if finished is None and job.may_be_ours:
             _stop(job, say)
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
     if finished is not None and finished["jobStatus"]["state"] == "FAILED":
         _show_logs(job, finished, say)
     return int(finished is None or finished["jobStatus"]["state"] != "SUCCEEDED")

@@ -9,8 +9,8 @@ import yaml
 
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.files import read_text
+from pytest_ortrocm.report.secrets import HIDDEN
 
-HIDDEN = "***"
 STRING = "tag:yaml.org,2002:str"
 INTEGER = "tag:yaml.org,2002:int"
 
@@ -27,9 +27,15 @@ def _scalars(node: yaml.Node, seen: set[int]) -> Iterator[yaml.ScalarNode]:
                 yield from _scalars(child, seen)
 
 
-def _child(node: yaml.Node, name: str) -> yaml.Node | None:
+def _child(node: yaml.Node | None, name: str) -> yaml.Node | None:
     pairs = node.value if isinstance(node, yaml.MappingNode) else []
     return next((value for key, value in pairs if key.value == name), None)
+
+
+def _secrets(root: yaml.Node | None) -> Iterator[yaml.ScalarNode]:
+    if isinstance(secrets := _child(root, "secrets"), yaml.MappingNode):
+        for _, secret in secrets.value:
+            yield from _scalars(secret, set())
 
 
 def _compose(path: Path, text: str) -> yaml.MappingNode:
@@ -70,8 +76,11 @@ def fill(path: Path, job_name: str, values: Mapping[str, str], *, hide: bool = F
             node.tag, node.style = (INTEGER, None) if is_count else (STRING, '"')
     if getattr(_child(root, "name"), "value", None) != job_name:
         raise InputError(f'{path}: the job\'s name is not {job_name!r}; write name: "@@job_name@@"')
-    if hide and isinstance(secrets := _child(root, "secrets"), yaml.MappingNode):
-        for _, secret in secrets.value:
-            for node in _scalars(secret, set()):
-                node.tag, node.value = STRING, HIDDEN
+    for node in _secrets(root) if hide else ():
+        node.tag, node.value = STRING, HIDDEN
     return str(yaml.serialize(root, Dumper=yaml.SafeDumper, width=2**30))
+
+
+def secret_values(text: str) -> list[str]:
+    """What a filled-in job has under ``secrets``."""
+    return [node.value for node in _secrets(yaml.compose(text, yaml.SafeLoader))]

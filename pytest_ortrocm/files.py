@@ -35,6 +35,13 @@ def read_text(path: Path, fallback: str | None = None) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def check_writable(path: Path) -> None:
+    """Say now, and not after a long run, if ``write_text`` is bound to fail."""
+    nearest = next(folder for folder in path.absolute().parents if os.path.lexists(folder))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise InputError(f"{path}: cannot be written: {nearest} is not a folder that you may write in")
+
+
 def write_text(path: Path, text: str) -> None:
     """Replace ``path`` in one step, making its folder if need be."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")

@@ -56,8 +56,15 @@ struct Many : testing::Test {
   }
 };
 
+struct Global : testing::Environment {
+  void SetUp() override {
+    if (!Env("NO_DEVICE").empty()) GTEST_SKIP() << "no device at all";
+  }
+};
+
 int main(int argc, char** argv) {
   testing::InitGoogleTest(&argc, argv);
+  testing::AddGlobalTestEnvironment(new Global);
   for (int n = 0; n < std::atoi(Env("MANY").c_str()); ++n) {
     const auto name = "WithANameLongEnoughToOverflowOneArgument" + std::to_string(n);
     testing::RegisterTest("Many", name.c_str(), nullptr, nullptr, __FILE__, __LINE__, [] { return new Many; });

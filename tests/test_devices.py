@@ -185,7 +185,8 @@ def test_the_folder_is_open_to_every_user_whatever_the_umask(locks):
 @pytest.mark.parametrize("plant", [lambda path, target: path.symlink_to(target), lambda path, _: os.mkfifo(path)])
 def test_what_is_planted_in_the_folder_is_neither_followed_nor_waited_for(locks, tmp_path, plant):
     locks.take([], "x").release()
-    plant(locks.path / "a.lock", tmp_path / "victim")
+    (tmp_path / "private").touch()
+    plant(locks.path / "a.lock", tmp_path / "private")
     plant(locks.path / "claim-x.json", tmp_path / "victim")
     with pytest.raises(InputError, match=r"cannot lock .*a\.lock"):
         locks.take(["a"], "x")

@@ -1,6 +1,7 @@
 """Beside the real pytest-xdist, pytest-timeout, pytest-rerunfailures and pytest-cov, and pytest's own options."""
 
 import json
+import re
 
 import pytest
 from harness import wait_for
@@ -159,3 +160,74 @@ def test_every_item_runs_in_exactly_one_shard(project):
     assert project.run("--rocm-shard=9/9", "--rocm-durations=d.json").status == 0
     project.run("--rocm-durations=d.json", "-k", "test_a")
     assert list(json.loads((project.path / "d.json").read_text())["items"]) == ["test_plain.py::test_a"]
+
+
+@pytest.mark.parametrize(("option", "outcome"), [("--only-rerun", "2 passed, 2 rerun"), ("--rerun-except", "2 failed")])
+def test_filters_of_reruns_see_the_ranks_exception(project, option, outcome):
+    code = "def test_a():\n    again = os.path.exists(f'{__name__}.mark')\n    mark(__name__)\n    assert again"
+    project.code("test_it.py", code)
+    project.code("test_marked.py", f"import pytest\n@pytest.mark.rocm(gpus=0)\n{code}")
+    project.manifest(it={"pytest": "test_it.py"})
+    run = project.run("--reruns=1", f"{option}=^AssertionError")
+    assert (f"= {outcome} in" in run.out, "direct cause" in run.out) == (True, False)
+
+
+def test_rerunning_the_last_test_does_not_clear_a_crash_that_an_earlier_one_caused(project):
+    project.code(
+        "test_it.py",
+        """
+        import atexit, pytest
+        pytestmark = pytest.mark.rocm(gpus=0)
+        def test_a(): atexit.register(os.abort)
+        def test_b(): pass
+        """,
+    )
+    run = project.run("--reruns=1")
+    assert "1 failed, 1 passed" in run.out
+    assert "The launch ran 1 earlier test, and any may be the cause" in run.out
+
+
+def test_a_suites_own_coverage_limit_fails_it(project):
+    project.write("test_it.py", "def test_a(): pass\ndef unused():\n    pass")
+    suites = {f"over{n}": {"args": ["--cov=.", f"--cov-fail-under={n}"]} for n in (1, 100)}
+    project.manifest(defaults={"pytest": "test_it.py"}, **suites)
+    run = project.run("--rocm-jobs=1")
+    assert (run.outcomes["over1"], "a plugin failed the session" in run.message("over100")) == ("passed", True)
+
+
+def test_one_passing_case_does_not_take_its_suite_off_the_last_failed(project):
+    project.write("test_it.py", "def test_good(): pass\ndef test_bad(): assert 0")
+    project.manifest(it={"pytest": "test_it.py"}, other={"command": ["false"]})
+    assert [project.run(*args).status for args in ([], ["suites.toml::it::test_good"])] == [1, 0]
+    assert "= 2 failed" in project.run("--lf").out
+
+
+@pytest.mark.parametrize("option", ["--rocm-durations", "--rocm-write-durations"])
+def test_a_file_that_holds_no_durations_is_left_alone(project, option):
+    project.manifest(it=OK)
+    other = project.write("package.json", '{"mine": 1}')
+    run = project.run(f"{option}=package.json")
+    assert (run.status, "It was left as it is" in run.out, other.read_text()) == (0, True, '{"mine": 1}')
+
+
+@pytest.mark.parametrize("workers", ["-n0", "-n2"])
+def test_secrets_of_manifests_and_markers_reach_no_output(project, workers):
+    project.write(
+        "test_it.py",
+        """
+        import os, pytest
+        @pytest.mark.parametrize("name", [os.environ["DB_PASSWORD"]])
+        def test_a(name): print(os.environ["HUB_KEY"]); assert 0
+        """,
+    )
+    marker = "@pytest.mark.rocm(gpus=0, env={'MY_TOKEN': 'marked' + 'hush'})"
+    project.write("test_marked.py", f"import os, pytest\n{marker}\ndef test_b(): print(os.environ['MY_TOKEN']); 1 / 0")
+    project.manifest(
+        it={"pytest": "test_it.py", "env": {"HUB_KEY": "{hub}", "DB_PASSWORD": "literalhush"}},
+        other={"command": ["sh", "-c", "echo $0; false", "{token}"]},
+        tables='[vars]\nhub = ""\ntoken = "defaulthush"',
+    )
+    run = project.run(workers, "--rocm-var=hub=givenhush", "--rocm-report=report")
+    files = [run.junit, *(path for path in (project.path / "report").rglob("*") if path.is_file())]
+    assert "= 3 failed" in run.out
+    assert re.findall(r"\w+hush", run.out + "".join(path.read_text() for path in files)) == []

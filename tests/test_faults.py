@@ -139,6 +139,18 @@ def test_an_error_of_all_ranks_shows_once_and_costs_no_relaunch(project):
     assert project.marked("one-1") == project.marked("two-1")
 
 
+def test_a_case_that_only_some_ranks_fail_leaves_no_message_for_the_next(project):
+    need_modules("mpi4py")
+    run = two_ranks(
+        project,
+        """
+        def test_a(mpi_comm): 1 / 0 if RANK else mpi_comm.send("stale", 1)
+        def test_b(mpi_comm): assert mpi_comm.sendrecv("fresh", 1 - RANK) == "fresh"
+        """,
+    )
+    assert run.outcomes == {"it": "failed", "it::test_a": "failed", "it::test_b": "passed"}
+
+
 def test_cases_after_the_suites_timeout_are_reported_as_never_run(project):
     run = two_ranks(project, "def test_a(): pass\ndef test_b(): forever()\ndef test_c(): pass", timeout=12)
     assert run.outcomes == {"it": "failed", "it::test_a": "passed", "it::test_b": "failed", "it::test_c": "error"}
@@ -206,6 +218,7 @@ SCRIPTS = {
         "rank 1: AssertionError: why",
     ),
     "exits": ("sys.exit(7) if RANK else forever()", "rank 1: exited with code 7"),
+    "as_unittest_does": ("sys.exit(True)", "all 2 ranks: exited with code 1"),
     "aborts": ("os.abort() if RANK else forever()", "rank 1: killed by SIGABRT"),
     "slips_away": ("RANK and os._exit(0)", "rank 0 ran to the end; rank 1 left through os._exit(0)"),
     "exhausts": ("bytearray(2**60)", "out of memory: all 2 ranks: MemoryError"),

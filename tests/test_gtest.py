@@ -93,3 +93,22 @@ def test_shards_and_5000_exclusions(project, binary):
     assert "= 1 passed in" in run.out
     assert list(cases(run).items()) == [(f"{MANY}{n}", "passed" if n % 2 else "skipped") for n in range(10000)]
     assert sorted(Counter((project.path / "notes").read_text().split()).values()) == [1666, 1667, 1667]
+
+
+def test_the_binary_decides_what_it_runs_and_nothing_passes_unrun(project, binary):
+    project.manifest(
+        defaults={"gtest": binary, "filter": "Plain.Passes:*DISABLED*"},
+        flag={"args": ["--gtest_also_run_disabled_tests=1"]},
+        variable={"env": {"GTEST_ALSO_RUN_DISABLED_TESTS": 1}},
+        unrun={"env": {"NO_DEVICE": 1}},
+    )
+    run = project.run()
+    assert cases(run, "flag") == cases(run, "variable") == {"Plain.Passes": "passed", "Plain.DISABLED_Off": "failed"}
+    assert run.message("unrun").startswith("the binary left out 1 test, as when a global environment skips")
+    assert "no device at all" in run.text("unrun")
+
+
+def test_shards_that_list_different_tests_fail(project, binary):
+    project.write("uneven", f'#!/bin/sh\nMANY=$((ORTROCM_DEVICES + 3)) exec {binary} "$@"').chmod(0o755)
+    project.manifest(it={"gtest": "uneven", "filter": "Many.*", "gpus": 1, "shards": 2})
+    assert project.run("--rocm-emulate=2").message("it").startswith("the shards listed different tests")

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import sys
 import textwrap
 import time
@@ -12,6 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 from harness import LAUNCHERS, alive, need_modules, wait_for
+
+from pytest_ortrocm.devices.locks import LockFolder
 
 STUBBORN = """
 def test_first(): pass
@@ -134,6 +137,17 @@ def test_a_wide_suite_is_not_starved_by_another_runs_narrow_ones(project):
     assert sum(project.marked(f"n{n}") < project.marked("wide") for n in range(12)) <= 5
 
 
+def test_other_runs_can_take_neither_a_launchs_port_nor_any_gpu_beside_an_exclusive_one(project):
+    project.code("it.py", "mark('port', os.environ['MASTER_PORT'])\nawait_mark('go')")
+    project.manifest(it={"script": "it.py", "gpus": 1, "exclusive": True})
+    started = project.start("--rocm-emulate=3")
+    with socket.socket(socket.AF_UNIX) as reservation, pytest.raises(OSError, match="in use"):
+        reservation.bind(f"\0ortrocm-port-{project.await_mark('port')}")
+    assert LockFolder(os.environ).take(["emulated2"], "another run") == "emulated2"
+    project.mark("go")
+    assert started.finish().status == 0
+
+
 def test_another_user_shares_the_lock_folder(project):
     if os.geteuid():
         pytest.skip("needs root, to become another user")
@@ -195,6 +209,8 @@ def test_dash_x_starts_nothing_new_and_ends_what_runs(project, workers):
     project.code("bad.py", "await_mark('long')\nsys.exit(1)")
     project.code("long.py", "mark('long')\nforever()")
     project.code("later.py", "mark('later')")
+    # A slow hook leaves time for a start between the failure and pytest's count of it.
+    project.write("conftest.py", "import time\ndef pytest_runtest_setup(item): time.sleep(item.name == 'bad')")
     later = {} if workers else {"later": {"script": "later.py"}}
     project.manifest(defaults={"gpus": 1}, bad={"script": "bad.py"}, long={"script": "long.py"}, **later)
     began = time.monotonic()

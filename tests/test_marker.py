@@ -1,6 +1,8 @@
 """``@pytest.mark.rocm``."""
 
+import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 from harness import need_modules, wait_for
@@ -329,3 +331,54 @@ def test_the_process_group_is_set_up_and_torn_down_around_the_tests_that_want_it
     run = project.run("--rocm-emulate=2")
     assert "7 passed, 1 error" in run.out
     assert "mpi_comm needs the launcher mpirun" in run.text("test_mpi")
+
+
+@pytest.mark.parametrize(("command", "outcome"), [(["pytest"], "2 failed"), (["python", "-m", "pytest"], "2 passed")])
+def test_ranks_import_the_copy_that_this_pytest_would(project, command, outcome):
+    project.write("model.py", "IN_CHECKOUT = True")
+    project.write("installed/model.py", "IN_CHECKOUT = False")
+    project.setenv("PYTHONPATH", str(project.path / "installed"), prepend=":")
+    code = """
+        @pytest.mark.parametrize("where", ["here", pytest.param("rank", marks=pytest.mark.rocm(gpus=0))])
+        def test_a(where): assert __import__("model").IN_CHECKOUT
+        """
+    write(project, code, "tests/test_it.py")
+    assert f"= {outcome} in" in project.spawn(Path(sys.executable).with_name(command[0]), *command[1:]).finish().out
+
+
+def test_limits_on_warnings_apply_as_they_do_to_other_tests(project):
+    write(project, "@pytest.mark.rocm(gpus=0)\ndef test_a(): __import__('warnings').warn('careful')")
+    assert "= 1 failed" in project.spawn(sys.executable, "-W", "error::UserWarning", "-m", "pytest").finish().out
+    if hasattr(pytest.ExitCode, "MAX_WARNINGS_ERROR"):
+        run = project.run("-o", "max_warnings=0")
+        assert (run.outcomes, run.status) == ({"test_a": "passed"}, pytest.ExitCode.MAX_WARNINGS_ERROR)
+
+
+def test_a_hook_that_reads_a_fixtures_value_does_so_in_the_rank(project):
+    project.code(
+        "conftest.py",
+        """
+        def pytest_runtest_makereport(item, call):
+            if call.excinfo and "tmp_path" in item.fixturenames:
+                mark(f"saved-{RANK}", str(item.funcargs["tmp_path"]))
+        """,
+    )
+    write(project, "@pytest.mark.rocm(gpus=0)\ndef test_a(tmp_path): assert 0")
+    assert project.run().outcomes == {"test_a": "failed"}
+    assert project.marked("saved-0")
+
+
+def test_a_failed_subtest_fails_its_test(project):
+    write(
+        project,
+        """
+        import unittest
+        @pytest.mark.rocm(gpus=0)
+        class TestUnit(unittest.TestCase):
+            def test_a(self):
+                for number in (0, 1):
+                    with self.subTest(number):
+                        assert number
+        """,
+    )
+    assert project.run().outcomes == {"test_a": "failed"}

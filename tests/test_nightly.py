@@ -88,3 +88,24 @@ def test_data_is_fetched_only_for_suites_that_will_run(project):
     assert (ahead.status, "data.wrong" in ahead.out) == (1, True)
     (project.path / "unused.zip").unlink()
     assert project.run("--rocm-emulate=2", "-m", "wide").outcomes == {"wide": "passed"}
+
+
+def test_baselines_are_missed_aloud_and_written_only_where_that_is_safe(project):
+    project.write("it.py", "import pytest_ortrocm as p, sys\np.record_metric('loss', 2)\nexit(int(sys.argv[1]))")
+    real, own = project.write("real.json", '{"loss": 1}'), project.write("own.csv", "step,loss\n0,1")
+
+    def suite(status, **gate):
+        return {"script": "it.py", "args": [status], "gates": {"g": {"direction": "at_most", **gate}}}
+
+    project.manifest(
+        new=suite(0, metric="loss", baseline="{sku}.json"),
+        broken=suite(1, metric="loss", baseline="{sku}-broken.json"),
+        real=suite(0, metric="loss", baseline="real.json"),
+        own=suite(0, actual="own.csv", baseline="./own.csv"),
+    )
+    assert "new skipped the gate g: no baseline at" in project.run("--rocm-emulate=1", "-m", "new").out
+    run = project.run("--rocm-emulate=1", "--rocm-update-baselines")
+    assert sorted(path.name for path in project.path.glob("*.json")) == ["emulated.json", "real.json"]
+    assert (real.read_text(), own.read_text()) == ('{"loss": 1}', "step,loss\n0,1")
+    assert "this run is emulated" in run.message("real::g")
+    assert "'actual' and 'baseline' are one file" in run.text("own")

@@ -1,5 +1,6 @@
 """``--rocm-slurm`` on a real two-node cluster."""
 
+import shlex
 import signal
 import sys
 
@@ -65,7 +66,10 @@ def test_an_all_reduce_spans_two_nodes(project, cluster, launcher):
     reduce = WITH_MPI if launcher == "mpirun" else WITH_TORCH
     project.code("test_it.py", f"def test_a():\n    {reduce}\n    assert total == 6\n    mark(RANK, dict(os.environ))")
     project.manifest(it={"pytest": "test_it.py", "launcher": launcher, "gpus": 4, "nodes": 2})
-    assert project.run(*EMULATED).outcomes == {"it": "passed", "it::test_a": "passed"}
+    lag = project.write("lag", '#!/bin/sh\n[ "$SLURMD_NODENAME" = n1 ] || sleep 3')  # nodes do not start together
+    lag.chmod(0o755)
+    run = project.run(*EMULATED, f"--rocm-slurm-args=--task-prolog={shlex.quote(str(lag))}")
+    assert run.outcomes == {"it": "passed", "it::test_a": "passed"}
     seen = [
         [project.marked(rank)[name] for name in ("SLURMD_NODENAME", "LOCAL_RANK", "LOCAL_WORLD_SIZE")]
         for rank in range(4)

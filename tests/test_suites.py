@@ -6,6 +6,8 @@ import sys
 import pytest
 from harness import wait_for
 
+from pytest_ortrocm.report.result import Case, Result
+
 OK = {"command": ["true"]}
 CASES = """
 import pytest
@@ -49,6 +51,8 @@ def test_cases_can_be_named_on_the_command_line(project):
     run = project.run("suites.toml::it::test_pass", "suites.toml::it::TestOdd")
     assert set(run.outcomes) == {"it", "it::test_pass", "it::TestOdd::test_skip", "it::TestOdd::test_xfail"}
     assert project.run("suites.toml::it::test_pas").message("it").endswith("did you mean 'test_pass'?")
+    for whole in (".", "suites.toml", "suites.toml::it"):
+        assert project.run(whole, "suites.toml::it::test_pass").outcomes["it::test_grad[fp16]"] == "failed"
 
 
 def test_a_suite_that_tests_nothing_does_not_pass(project):
@@ -61,6 +65,16 @@ def test_a_suite_that_tests_nothing_does_not_pass(project):
     assert "no case was found" in run.message("none")
     assert "no_such_module" in run.message("absent")
     assert "= 3 failed" in project.run("--rocm-strict").out
+
+
+def test_cases_that_are_set_up_but_never_called_do_not_pass(project):
+    project.write("test_it.py", "def test_a(): pass")
+    project.manifest(it={"pytest": "test_it.py", "args": ["--setup-only"]})
+    assert project.run().message("it::test_a") == "pytest set it up, but reported no call of it"
+
+
+def test_a_case_that_never_ran_is_enough_to_fail_a_result():
+    assert Result([Case("a", "passed"), Case("b", "notrun")]).failed
 
 
 def test_markers_and_keywords_select_suites(project):
@@ -130,6 +144,7 @@ def test_a_suite_may_share_a_name_with_the_users_marker_but_not_with_a_plugins(p
         (["--rocm-gpus=four"], "expected a whole number"),
         (["--rocm-exclude=gone.txt"], "gone.txt: No such file"),
         (["-o", "rocm_jobs=0"], "rocm_jobs: expected a whole number"),
+        (["--rocm-report=suites.toml/report"], "suites.toml is not a folder that you may write in"),
         (["--rocm-shard=3/2"], "expected I/N"),
     ],
 )

@@ -110,6 +110,11 @@ UNFIT = {
         "torch.cuda = types.SimpleNamespace(is_initialized=bool); torch.ones = lambda *size: 1 / 0",
         "a trial fork failed: ZeroDivisionError",
     ),
+    "ignores_masks": (
+        "import sys; from unittest import mock; sys.modules['torch'] = torch = mock.Mock(initial_seed=lambda: 1)\n"
+        "torch.cuda = mock.Mock(is_initialized=bool, device_count=lambda: 1); torch.ones().sum().item = lambda: 8",
+        "a trial fork failed: exited: a fork with every GPU masked could still use one",
+    ),
     "starts_mpi": ("from mpi4py import MPI", "importing mpi4py.MPI starts MPI"),
 }
 
@@ -242,3 +247,26 @@ def test_a_destructor_in_c_that_crashes_at_exit_fails_warm_as_it_does_cold(proje
     )
     project.manifest(it={"script": "it.py", "preload": ["keeps"]})
     assert project.run().message("it") == project.run("--rocm-cold").message("it") == "rank 0: killed by SIGABRT"
+
+
+@pytest.mark.parametrize("source", ["manifest", "marker"])
+def test_a_preload_never_stands_in_for_the_module_that_the_tests_would_import(project, source):
+    project.write("installed/model.py", "SOUND = True")
+    project.write("src/model.py", "SOUND = False")
+    project.write("pytest.ini", "[pytest]\npythonpath = src\nrocm_preload = model")
+    project.write("test_it.py", "import model, pytest\n@pytest.mark.rocm(gpus=0)\ndef test_a(): assert model.SOUND")
+    project.setenv("PYTHONPATH", str(project.path / "installed"), prepend=":")
+    if source == "manifest":
+        project.manifest(it={"pytest": "test_it.py", "preload": ["model"]})
+    run = project.run()
+    assert (run.status, "assert False" in run.out) == (1, True)
+    assert f"ran cold, because the preload took model from {project.path}/installed/model.py" in run.out
+
+
+def test_each_rank_has_its_own_place_in_a_file_that_an_import_opened(project):
+    project.write("rows.txt", "header\nrow")
+    project.write("rows.py", "FILE = open('rows.txt', 'rb', buffering=0)\nFILE.readline()")
+    project.write("it.py", "import rows\nassert rows.FILE.read() == b'row'")
+    project.manifest(it={"script": "it.py", "preload": ["rows"], "launcher": "mpirun", "ranks": 2})
+    run = project.run()
+    assert (run.status, "ran cold" in run.out) == (0, False)

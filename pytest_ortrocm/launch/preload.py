@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import fcntl
 import importlib
 import os
 import random
@@ -12,7 +13,8 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from importlib.machinery import PathFinder
 from typing import TYPE_CHECKING, Any
 
 from pytest_ortrocm.launch import frozen
@@ -27,7 +29,7 @@ class Warmth:
     def __init__(self, recipe: Message) -> None:
         self.read: dict[str, str] = {}  # the watched variables that an import read, and the module that did
         self._random_state: Any = None
-        before, path = dict(os.environ), list(sys.path)
+        before, path, modules, descriptors = dict(os.environ), list(sys.path), set(sys.modules), _open_files()
         atexit.register(frozen.unfreeze_if_needed)
         program.enter_path(recipe["path"])
         coverage = program.start_coverage(recipe["coverage"])
@@ -37,6 +39,10 @@ class Warmth:
         if coverage:
             coverage.stop()
             coverage.save()
+        self._searched = set(sys.path)
+        imported = sorted(name for name in sys.modules.keys() - modules if "." not in name)
+        self._origins = {name: origin for name in imported if (origin := _origin(name))}
+        self._files = _open_files() - descriptors
         if recipe["path"] in sys.path and recipe["path"] not in path:
             sys.path.remove(recipe["path"])
         self._changes = {name: value for name, value in os.environ.items() if before.get(name) != value}
@@ -61,12 +67,23 @@ class Warmth:
             return "an import started the GPU runtime, which does not survive a fork"
         return None
 
+    def shadowed(self) -> str | None:
+        """In a rank: the preloaded module that folders since put on ``sys.path`` would have supplied instead."""
+        added = [folder for folder in sys.path if folder not in self._searched]
+        for name, origin in self._origins.items() if added else ():
+            spec = PathFinder.find_spec(name, added) and PathFinder.find_spec(name)
+            if spec and spec.origin and os.path.realpath(spec.origin) != os.path.realpath(origin):
+                return f"the preload took {name} from {origin}, but its tests would take it from {spec.origin}"
+        return None
+
     def thaw(self) -> None:
         """Call this in a fork, once it has the environment that its cold twin would have started with."""
         os.environ.update(self._changes)
         for name in self._removed:
             os.environ.pop(name, None)
         tempfile.tempdir = None
+        for fd in self._files:
+            _reopen(fd)
         # Generators get new seeds, unless an import gave them one on purpose.
         if self._random_state:
             random.setstate(self._random_state)
@@ -109,6 +126,26 @@ class Warmth:
             os.environ.__class__, random.seed = plain, seed
         if seeds and seeds[-1] is not None:
             self._random_state = random.getstate()
+
+
+def _origin(name: str) -> str | None:
+    with suppress(AttributeError):  # read past a lazy module's own look-up, which would load it
+        spec = object.__getattribute__(sys.modules[name], "__spec__")
+        return spec.origin if spec.has_location else None
+    return None
+
+
+def _open_files() -> set[int]:
+    return {int(fd) for fd in os.listdir("/proc/self/fd") if os.path.isfile(f"/proc/self/fd/{fd}")}
+
+
+def _reopen(fd: int) -> None:
+    """Give this fork a position of its own in a file that an import opened."""
+    with suppress(OSError):
+        own = os.open(f"/proc/self/fd/{fd}", fcntl.fcntl(fd, fcntl.F_GETFL) & ~(os.O_NOFOLLOW | os.O_TMPFILE))
+        os.lseek(own, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
+        os.dup2(own, fd, os.get_inheritable(fd))
+        os.close(own)
 
 
 def _importing() -> str:

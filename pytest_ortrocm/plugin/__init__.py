@@ -95,7 +95,11 @@ class _Watcher:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None]:
         late = hasattr(report, "rocm") and _collection not in self.config.stash
+        # A worker's secrets are taken off its report before any other plugin can write them out.
+        secrets = () if hasattr(self.config, "workerinput") else vars(report).pop("rocm_secrets", ())
         yield
+        if secrets:
+            _activate(self.config).context.learn_secrets(map(tuple, secrets))
         if late:
             _activate(self.config)
             for name in ("ortrocm-records", "ortrocm-terminal", "ortrocm-xdist"):

@@ -51,6 +51,7 @@ class ManifestFile(pytest.File):
                     raise InputError(f"{self.path}: suite {suite.name!r}: key 'markers': {bare.pop()} needs arguments")
         except InputError as error:
             raise self.CollectError(str(error)) from None
+        collection.context.learn_secrets(manifest.named_values(collection.context.vars))
         collection.register_markers(
             [name for suite in manifest.suites.values() for name in (suite.name, *suite.markers)]
         )
@@ -129,6 +130,8 @@ class Collection:
                     continue
             args.append(arg)
         self.config.args[:] = args
+        around = [self._path_of(arg) for arg in args if "::" not in arg]
+        whole |= {key for key in self.cases if any(key[0].is_relative_to(path) for path in around)}
         self.cases = {key: cases for key, cases in self.cases.items() if key not in whole}
 
     def manifest_file(self, path: Path, parent: pytest.Collector) -> ManifestFile:

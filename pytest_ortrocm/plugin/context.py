@@ -18,6 +18,7 @@ import pytest
 
 from pytest_ortrocm.devices.inventory import discover
 from pytest_ortrocm.devices.locks import LockFolder
+from pytest_ortrocm.files import check_writable
 from pytest_ortrocm.plugin import options
 from pytest_ortrocm.report.result import Result
 from pytest_ortrocm.report.secrets import redactor
@@ -62,6 +63,7 @@ class Context:
         self.exclusions = read_exclusions(self.option("exclude") or [default] * default.exists())
         self.secrets = {**os.environ, **self.vars}
         self._redact = redactor(self.secrets)
+        self.learnt: list[tuple[str, str]] = []  # the secrets that came from manifests and markers
         self._suite_variables: set[tuple[str, str]] = set()
         self.markers = list(AUTOMATIC_MARKERS)  # those that we registered
         self.entries: list[Entry] = []  # the selected ones
@@ -71,6 +73,8 @@ class Context:
         read_grace(os.environ)
         for name in ("gpus", "jobs", "heartbeat", "sku"):
             self.option(name)
+        if report := self.option("report"):
+            check_writable(report / "report.json")
         self.slurm = self._connect_to_slurm()
 
     def option(self, name: str) -> Any:
@@ -84,6 +88,7 @@ class Context:
         if new := set(env) - self._suite_variables:
             self._suite_variables |= new
             secret = [(name, value) for name, value in new if redactor({name: value})(value) != value]
+            self.learnt += secret
             self.secrets |= {f"{next(self._numbers)}_{name}": value for name, value in secret}
             self._redact = redactor(self.secrets) if secret else self._redact
 

@@ -74,10 +74,11 @@ class Dispatch:
     def batch(self, entries: Sequence[Entry], placement: Placement, owed: list[Entry]) -> Job:
         """A job for marked tests. ``owed`` holds, in order, those whose turns have been fed to it."""
 
-        def deliver(job: Job, case: Case) -> None:
+        def deliver(job: Job, case: Case, shared: Problem | None) -> None:
             case.name = owed[0].item.name
             launch = replace(job.result.launches[-1])
-            result = Result([case], [], [launch], case.duration, list(job.result.notes), job.slow_imports)
+            problems = [shared] if shared else []
+            result = Result([case], problems, [launch], case.duration, list(job.result.notes), job.slow_imports)
             result.interrupted = job.cancelled.is_set()
             if self._deliver(owed.pop(0), result):
                 job.starve()

@@ -146,6 +146,8 @@ class Driver:
     def take(self, entry: Entry) -> Result | Skip:
         """The item's result. Under xdist, and for a rerun, this launches it and waits."""
         dispatch = self.dispatch(entry.item.session)
+        if not entry.manifest and isinstance(entry.shown, Result) and entry.shown.cases and entry.shown.problems:
+            return entry.shown  # it answers for its whole launch, which running it alone would not put to the test
         if entry.fresh is None and not dispatch.closed:
             plan = planning.admit(self.context, entry)
             if isinstance(plan, Plan):

@@ -1,10 +1,12 @@
 """Deciding what becomes of each item before anything starts, and turning items into jobs."""
 
 import itertools
+import os
 import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from _pytest.skipping import evaluate_skip_marks, evaluate_xfail_marks
@@ -12,8 +14,8 @@ from _pytest.skipping import evaluate_skip_marks, evaluate_xfail_marks
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.plugin.context import Context, Entry
 from pytest_ortrocm.rank.items import full_name, marked_timeout
-from pytest_ortrocm.report.result import Case, Problem, Result
-from pytest_ortrocm.run.job import Batch, Job, Turn
+from pytest_ortrocm.report.result import Problem, Result
+from pytest_ortrocm.run.job import Batch, Deliver, Job, Turn
 from pytest_ortrocm.run.settings import outer_launcher
 from pytest_ortrocm.run.suites import SuiteRun
 from pytest_ortrocm.run.supply import Placement, Skip, check_software
@@ -104,7 +106,7 @@ def batch_job(
     context: Context,
     entries: Sequence[Entry],
     placement: Placement,
-    deliver: Callable[[Job, Case], None],
+    deliver: Deliver,
     finish: Callable[[Job], None],
 ) -> Job:
     """A job whose ranks collect the entries' files. It runs the tests whose turns are put into its batch."""
@@ -113,9 +115,16 @@ def batch_job(
     suite = replace(first.suite, target=files, timeout=None, case_timeout=turn(first, None).timeout)
     label = first.item.name + f" and {len(entries) - 1} more" * (len(entries) > 1)
     folder = context.new_folder(re.sub(r"\W+", "_", first.item.name, flags=re.ASCII))
-    batch = Batch([str(arg) for arg in context.config.invocation_params.args], deliver)
+    typed = context.config.invocation_params
+    batch = Batch([str(arg) for arg in typed.args], _imports_from(typed.dir), list(sys.warnoptions), deliver)
     seconds = expected_seconds(context, entries)
     return Job(suite, placement, label, folder, folder / "output", finish, seconds, batch=batch)
+
+
+def _imports_from(folder: Path) -> bool:
+    """Whether modules in the folder come before the installed ones here."""
+    ahead = itertools.takewhile(lambda entry: entry != os.path.dirname(os.__file__), sys.path)
+    return any(entry in ("", str(folder)) for entry in ahead)
 
 
 def _name(entry: Entry) -> str:

@@ -2,6 +2,7 @@
 
 import socket
 import time
+from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
@@ -12,7 +13,7 @@ from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.plugin import options
 from pytest_ortrocm.plugin.context import Context
 from pytest_ortrocm.report.result import Result
-from pytest_ortrocm.schedule.durations import Duration, update_durations
+from pytest_ortrocm.schedule.durations import Duration, read_durations, update_durations
 
 Facts = dict[str, Any]
 
@@ -33,6 +34,14 @@ class Records:
 
     def pytest_keyboard_interrupt(self) -> None:
         self._interrupted = True
+
+    @pytest.hookimpl(wrapper=True, specname="pytest_runtest_logreport")
+    def pytest_runtest_logreport_keeping_last_failed(self, report: pytest.TestReport) -> Generator[None]:
+        """That some of a suite's cases pass does not take it off the list of ``--lf``."""
+        failed = getattr(self.config.pluginmanager.get_plugin("lfplugin"), "lastfailed", {})
+        before = dict(failed) if getattr(report, "rocm", {}).get("in_part") else {}
+        yield
+        failed.update(before)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if facts := getattr(report, "rocm", None):
@@ -71,7 +80,13 @@ class Records:
         # A shard leaves the file that it was cut by alone: the other shards must be cut by the same one.
         named = options.given(self.config, "durations") and not self.context.option("shard")
         if path := self.context.option("write_durations") or (named and self.context.option("durations")):
-            update_durations(path, self._durations)
+            try:
+                if path.is_file() and path.stat().st_size:
+                    read_durations(path)
+            except InputError as error:
+                self.context.warn(f"{error}. It was left as it is; delete it to start afresh")
+            else:
+                update_durations(path, self._durations)
 
     def _warn_of_stale_exclusions(self, session: pytest.Session) -> None:
         config, exclusions = self.config, self.context.exclusions

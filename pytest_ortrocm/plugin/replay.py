@@ -3,6 +3,7 @@
 import builtins
 import warnings
 from collections.abc import Generator
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -26,6 +27,8 @@ class Replay:
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         """A marked test's fixtures and body are for its ranks. Here its phases only tell what happened there."""
         if entry := item.stash.get(entry_key, None):
+            if hasattr(item, "fixturenames"):
+                item.fixturenames = []  # or hooks would look for their values
             for method, phase in (("setup", "setup"), ("runtest", "call"), ("teardown", "teardown")):
                 setattr(item, method, partial(self._play, entry, phase))
         return (yield)
@@ -103,6 +106,21 @@ class Replay:
                 crash.message = headline
         if decides:
             report.rocm = self._facts(entry, result)  # type: ignore[attr-defined]
+            if self.context.is_worker:
+                report.rocm_secrets = self.context.learnt  # type: ignore[attr-defined]
+        return report
+
+    @pytest.hookimpl(wrapper=True, trylast=True, specname="pytest_runtest_makereport")
+    def pytest_runtest_makereport_with_causes(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """Once the failure is written out, chain the ranks' exceptions to it: filters of reruns look there."""
+        report = yield
+        entry = item.stash.get(entry_key, None)
+        if entry and isinstance(entry.shown, Result) and call.excinfo and report.failed:
+            last = call.excinfo.value
+            for case in {case.error: case for case in entry.shown.cases if case.error}.values():
+                last.__cause__ = last = _stand_in(case)
         return report
 
     def _facts(self, entry: Entry, result: Result) -> dict[str, Any]:
@@ -115,9 +133,20 @@ class Replay:
             "launcher": entry.suite.launcher,
             "gpus": gpus,
             "ranks": entry.suite.ranks_on(gpus),
+            "in_part": bool(entry.wanted),
             "want": entry.shown.want if isinstance(entry.shown, Skip) else None,
             **(asdict(result) if result is entry.shown else {}),
         }
+
+
+def _stand_in(case: Case) -> BaseException:
+    """An exception of the same name as the one that failed the case; of the same class, if that is built in."""
+    kind = getattr(builtins, case.error, None)
+    with suppress(TypeError):
+        if isinstance(kind, type) and issubclass(kind, BaseException):
+            return kind(case.message)
+    named: type[Exception] = type(case.error, (Exception,), {})
+    return named(case.message)
 
 
 def _own_case(entry: Entry) -> Case | None:

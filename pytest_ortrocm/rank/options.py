@@ -50,5 +50,7 @@ def isolate(config: pytest.Config, options: argparse.Namespace, settings: Messag
     # Output goes straight to the rank's logs, where a crash cannot lose it.
     vars(options).update(capture="no", color="no", basetemp=basetemp, log_file=os.devnull)
     vars(options).update(numprocesses=0, dist="no", distload=False, tx=[], usepdb=False, trace=False)
+    if getattr(own, "max_warnings", None) is None:
+        options.max_warnings = sys.maxsize  # the controller gets the warnings, and counts them
     # A preloaded library may also be a pytest plugin.
     options.pythonwarnings = [*(options.pythonwarnings or ()), "ignore::pytest.PytestAssertRewriteWarning"]

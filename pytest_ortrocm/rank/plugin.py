@@ -50,6 +50,9 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
     _isolate(config, config.option)
     settings = this_rank().plan["pytest"]
     config.args = [*settings["paths"], *config._parser.parse_known_args(settings["own_args"]).file_or_dir]
+    if flags := [flag for flag in settings["warning_options"] if flag not in sys.warnoptions]:
+        sys.warnoptions += flags
+        warnings._processoptions(flags)  # type: ignore[attr-defined]
     config.pluginmanager.register(Reporter(this_rank()))
     return (yield)
 
@@ -65,6 +68,8 @@ class Reporter:
         self.uncollected: list[Message] = []  # the files that failed to import, or skipped themselves
         self.warnings: list[tuple[str, str, str, int]] = []
         self.last: pytest.TestReport | None = None
+        self.reported_failures: int | None = None
+        self.error = ""  # the class of what the current phase raised
 
     @pytest.hookimpl(trylast=True)
     def pytest_configure(self, config: pytest.Config) -> None:
@@ -101,7 +106,8 @@ class Reporter:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         items = {self._name(item.nodeid, item.path): item for item in session.items}
         cases = {name: (str(item.path), item.location[1], marked_timeout(item)) for name, item in items.items()}
-        self.rank.report("collected", cases=cases, uncollected=self.uncollected)
+        shadowed = self.rank.warmth and self.rank.warmth.shadowed()
+        self.rank.report("collected", cases=cases, uncollected=self.uncollected, shadowed=shadowed)
         for order in self._orders():
             if order["case"] is None:
                 break
@@ -114,6 +120,7 @@ class Reporter:
                 with suppress(AttributeError, ValueError, OSError):
                     stream.flush()  # type: ignore[union-attr]
             self._report_done(session)
+        self.reported_failures = session.testsfailed
         return True
 
     def _report_done(self, session: pytest.Session) -> None:
@@ -152,11 +159,16 @@ class Reporter:
             if wanted > (held := self.rank.plan[key]):
                 pytest.fail(f"its rocm marker asks for {key}={wanted}, but its suite has {held}", pytrace=False)
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
+        self.error = call.excinfo.typename if call.excinfo else ""
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, "context") and not report.failed:
             return  # a subtest
         self.last = report
-        self.rank.report("phase", when=str(report.when), duration=float(report.duration), **_verdict(report))
+        facts = {"when": str(report.when), "duration": float(report.duration), "error": self.error * report.failed}
+        self.rank.report("phase", **facts, **_verdict(report))
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
         # The controller cannot import the category, so it gets the nearest one that it has.
@@ -183,6 +195,8 @@ class Reporter:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         """What these statuses stand for has been reported, so any other than 0 is now news."""
+        if self.reported_failures not in (None, session.testsfailed):
+            self.rank.fail("a plugin failed the session after the last case, as --cov-fail-under does")
         if session.exitstatus in (pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED):
             session.exitstatus = pytest.ExitCode.OK
 

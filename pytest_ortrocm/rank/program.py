@@ -30,9 +30,10 @@ _getpid = os.getpid  # a test may replace it
 class Rank:
     """This process, as its launch knows it."""
 
-    def __init__(self, plan: Message, number: int) -> None:
+    def __init__(self, plan: Message, number: int, warmth: Warmth | None) -> None:
         self.plan = plan
         self.number = number
+        self.warmth = warmth
         self.gpus = 0 if os.environ["ORTROCM_BACKEND"] == "cpu" else len(os.environ["ORTROCM_DEVICES"].split(","))
         self._pid = _getpid()
         self._stacks = os.open(f"{plan['control']}/stacks-{number}", os.O_WRONLY | os.O_APPEND)
@@ -95,7 +96,7 @@ def run(plan: Message, number: int, env: Message, warmth: Warmth | None) -> NoRe
             fd = os.open(path, os.O_WRONLY | os.O_APPEND if standard else os.O_RDONLY)
             os.dup2(fd, standard)
             os.close(fd)
-    current = rank = Rank(plan, number)
+    current = rank = Rank(plan, number, warmth)
     program = plan["program"]
     words = [*program["words"], *program["rank_words"][number]]
     if not program["python"]:
@@ -137,7 +138,7 @@ def _interpret(rank: Rank, words: list[str]) -> NoReturn:
         run_as_main(words)
     except SystemExit as stop:
         if stop.code not in (None, 0):
-            rank.fail(f"exited with code {stop.code}" if isinstance(stop.code, int) else f"exited: {stop.code}")
+            rank.fail(f"exited with code {stop.code:d}" if isinstance(stop.code, int) else f"exited: {stop.code}")
             raise
     except BaseException as error:
         _report_exception(rank, error)
@@ -160,22 +161,25 @@ def _report_exception(rank: Rank, error: BaseException) -> None:
     sys.excepthook(type(error), error, frames)
 
 
-def search_folder(words: list[str], cwd: str) -> str:
+def search_folder(words: list[str], cwd: str) -> str | None:
     """What ``python WORDS`` puts first in ``sys.path``."""
-    return {"-m": cwd, "-c": ""}.get(words[0], os.path.dirname(os.path.realpath(os.path.join(cwd, words[0]))))
+    return {"-P": None, "-m": cwd, "-c": ""}.get(
+        words[0], os.path.dirname(os.path.realpath(os.path.join(cwd, words[0])))
+    )
 
 
-def enter_path(folder: str) -> None:
-    if not getattr(sys.flags, "safe_path", False):
+def enter_path(folder: str | None) -> None:
+    if folder is not None and not getattr(sys.flags, "safe_path", False):
         sys.path.insert(0, folder)
 
 
 def run_as_main(words: list[str]) -> None:
-    """Do what ``python WORDS`` does, for a script, ``-m MODULE`` or ``-c CODE``."""
+    """Do what ``python WORDS`` does, for a script, ``-m MODULE`` or ``-c CODE``, with or without ``-P``."""
     enter_path(search_folder(words, os.getcwd()))
     main = sys.modules["__main__"] = type(sys)("__main__")
     vars(main)["__builtins__"] = sys.modules["builtins"]
     sys.orig_argv = [sys.executable, *words]
+    words = words[words[0] == "-P" :]
     if words[0] == "-m":
         import runpy
 

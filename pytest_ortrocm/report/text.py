@@ -20,7 +20,7 @@ def make_safe(result: Result, redact: Callable[[str], str]) -> None:
     for problem in result.problems:
         problem.message, problem.detail = safe(problem.message), safe(problem.detail)
     for case in result.cases:
-        case.name, case.message, case.detail = printable(case.name), safe(case.message), safe(case.detail)
+        case.name, case.message, case.detail = safe(case.name), safe(case.message), safe(case.detail)
         case.repeat, case.logs, case.file = safe(case.repeat), safe(case.logs), case.file and printable(case.file)
         case.sections = [(safe(title), safe(text)) for title, text in case.sections]
         case.properties = [(safe(name), safe(v) if isinstance(v, str) else v) for name, v in case.properties]

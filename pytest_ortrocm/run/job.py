@@ -35,12 +35,18 @@ class Turn:
     timeout: float | None = None
 
 
+# Takes a test's case, and what went wrong at the end of its launch if other tests may be to blame for that.
+Deliver = Callable[["Job", Case, Problem | None], None]
+
+
 @dataclass
 class Batch:
     """Marked tests, whose turns come from pytest and whose results go back one by one."""
 
     args: Sequence[str]  # pytest's own command line
-    deliver: Callable[[Job, Case], None]
+    imports_from_cwd: bool  # as under ``python -m pytest``, and not under ``pytest``
+    warning_options: Sequence[str]  # the interpreter's -W
+    deliver: Deliver
     turns: queue.SimpleQueue[Turn | None] = field(default_factory=queue.SimpleQueue)
 
 
@@ -64,6 +70,7 @@ class Job:
     status: int | None = None  # the exit status of the first rank that failed
     held_on: bool = False  # see Launch
     stuck: bool = False
+    cold: bool = False  # its preload turned out not to suit it
     halted: bool = False  # no further launch may start
     skip: Skip | None = None  # what a cluster gave it turned out not to suit it
     current: Launch | None = None
@@ -98,6 +105,10 @@ class Job:
         self.feed(None)
         if launch := self.current:
             launch.wake()
+
+    def note_cold(self, reason: object) -> None:
+        if (note := f"ran cold, because {reason}") not in self.result.notes and not self.cancelled.is_set():
+            self.result.notes.append(note)
 
     def fail(self, problem: Problem | None) -> None:
         if problem and problem not in self.result.problems:
@@ -179,15 +190,14 @@ class Lease:
 
     def _start(self, launch: Launch) -> None:
         job, settings = self.job, self.settings
-        if job.suite.preload and launch.setup.program.python and not (settings.cold or settings.slurm):
+        if job.suite.preload and launch.setup.program.python and not (job.cold or settings.cold or settings.slurm):
             least, most = _PRELOAD_LIMITS
             try:
                 return self.parents.start_warm(
                     launch, job.suite.preload, min(max(job.suite.timeout or most, least), most)
                 )
             except ParentGone as reason:
-                if (note := f"ran cold, because {reason}") not in job.result.notes and not job.cancelled.is_set():
-                    job.result.notes.append(note)
+                job.note_cold(reason)
         if job.cancelled.is_set() or launch.faults:
             raise InputError(launch.faults[0].message if launch.faults else "interrupted")
         return self.parents.start_cold(launch)

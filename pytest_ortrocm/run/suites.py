@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_ortrocm.devices.inventory import EMULATED
-from pytest_ortrocm.errors import suggest
+from pytest_ortrocm.errors import InputError, suggest
 from pytest_ortrocm.report.result import Case, Problem, Result
 from pytest_ortrocm.run.job import Job
 from pytest_ortrocm.run.settings import Settings
@@ -86,6 +86,9 @@ class SuiteRun:
         with fields.at(f"{self.manifest.path}: suite {self.suite.name!r}"):
             for key, path in paths(self.suite):
                 check_path(key, Path(path))
+            for gate in self.suite.gates:
+                if gate.actual and gate.baseline and os.path.realpath(gate.actual) == os.path.realpath(gate.baseline):
+                    raise InputError(f"gate {gate.name!r}: 'actual' and 'baseline' are one file, so it could not fail")
 
     def shards(self, settings: Settings) -> int:
         if self.suite.kind != "gtest":
@@ -164,7 +167,7 @@ class SuiteRun:
         return result
 
     def _judge_gates(self, result: Result) -> None:
-        from pytest_ortrocm.gates.judge import judge
+        from pytest_ortrocm.gates.judge import NO_BASELINE, judge
 
         choices = self.choices
         gates = [gate for gate in self.suite.gates if not self.wanted or gate.name in self.wanted]
@@ -179,6 +182,8 @@ class SuiteRun:
             strict=choices.strict,
             protect_existing=[gate.name for gate in gates if emulated and self._may_be_real(gate.baseline)],
         )
+        unchecked = [case for case in result.cases if case.outcome == "skipped" and NO_BASELINE in case.message]
+        result.notes += [f"skipped the gate {case.name}: {case.message}" for case in unchecked]
         result.cases += [Case(name, "skipped", reason) for name, reason in excluded.items()]
 
     def _may_be_real(self, baseline: str) -> bool:

@@ -60,7 +60,7 @@ class Parents:
         """Raises ``ParentGone``, with the reason, if the launch must start cold."""
         setup = launch.setup
         words = list(setup.program.words)
-        modules = (*preload, "pytest") if words[:2] == ["-m", "pytest"] else preload
+        modules = (*preload, "pytest") if ["-m", "pytest"] in (words[:2], words[1:3]) else preload
         path = search_folder(words, setup.cwd)
         # On real GPUs an import may remember how many there are.
         width = 0 if setup.backend == "cpu" else len(setup.gpus)
@@ -82,7 +82,7 @@ class Parents:
                     raise ParentGone(f"{module} reads {name} when it is imported, and each rank needs its own")
             launch.start(slot.parent)
 
-    def _warm_up(self, slot: _Slot, launch: Launch, modules: tuple[str, ...], path: str, limit: float) -> None:
+    def _warm_up(self, slot: _Slot, launch: Launch, modules: tuple[str, ...], path: str | None, limit: float) -> None:
         """Runs under the lease of the launch that first needs the parent, which sees no other GPU."""
         setup = launch.setup
         folder = self.settings.folder / f"warm-parent-{next(self._numbers)}"

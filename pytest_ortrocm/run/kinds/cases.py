@@ -23,6 +23,7 @@ class Verdict:
     when: str = "call"
     duration: float = 0.0
     time: float = 0.0
+    error: str = ""
 
     def tell(self, step: Step, rank: int) -> None:
         if self.outcome == "failed":
@@ -69,7 +70,7 @@ def judge(case: Case, step: Step, verdicts: Mapping[int, Verdict], *, finished: 
     decisive = [verdict for verdict in verdicts.values() if verdict.outcome == outcome]
     if decisive:
         first = min(decisive, key=lambda verdict: (verdict.when == "teardown", verdict.time))
-        case.message, case.when = first.message, first.when
+        case.message, case.when, case.error = first.message, first.when, first.error
     case.outcome = outcome or "failed"
     if outcome is None:
         states = {rank: verdict.summary for rank, verdict in verdicts.items()}

@@ -12,6 +12,7 @@ from pytest_ortrocm.run.kinds.cases import NOT_RUN, Verdict, case_limit, compare
 from pytest_ortrocm.run.kinds.gtest_output import Progress, is_disabled, read_report, reported_verdict
 from pytest_ortrocm.run.output import TAIL_BYTES, output_sections, with_output
 from pytest_ortrocm.run.step import Limit, Step, await_exit, await_launcher
+from pytest_ortrocm.words import count
 
 # Inherited settings that would silently drop tests, or hide their progress.
 _NEUTRAL = {"GTEST_TOTAL_SHARDS": "1", "GTEST_SHARD_INDEX": "0", "GTEST_BRIEF": "0", "GTEST_FILTER": "*"}
@@ -32,10 +33,6 @@ def run(lease: Lease) -> None:
     job.suite = replace(job.suite, env=tuple({**_NEUTRAL, **dict(job.suite.env)}.items()))
     found = _list_tests(lease)
     pending = open_cases(job, found) if found else {}
-    if "--gtest_also_run_disabled_tests" not in job.suite.words:
-        for name in list(filter(is_disabled, pending)):
-            case = pending.pop(name)
-            case.outcome, case.message = "skipped", "disabled"
     while pending and not lease.spent:
         # In a file, because thousands of names do not fit into one argument. ':' and '-' would be operators.
         flags = job.folder / "gtest.flags"
@@ -46,7 +43,9 @@ def run(lease: Lease) -> None:
         with lease.launch(_program(lease, f"--gtest_flagfile={flags}")) as launch:
             crashed = _Run(lease, launch, pending).follow()
         if not crashed or len(pending) == before:
-            return
+            break
+    for name in filter(is_disabled, pending):  # the binary was offered them, and knows whether it was told to run them
+        pending[name].outcome, pending[name].message = "skipped", "disabled"
 
 
 def _list_tests(lease: Lease) -> list[Case]:
@@ -100,6 +99,9 @@ class _Run:
                 job.fail(with_output(self.launch, Problem(message, "\n\n".join([message, *dict.fromkeys(outside)]))))
         else:
             job.fail(await_launcher(self.launch))
+            if left := sum(not is_disabled(name) for name in self.pending):
+                cause = "as when a global environment skips, or main() sets a filter"
+                job.fail(with_output(self.launch, Problem(f"the binary left out {count(left, 'test')}, {cause}")))
         return False
 
     def _limit(self) -> Limit:
@@ -120,7 +122,7 @@ class _Run:
         if name := self._frontier():
             for rank, verdict in self._verdicts(name).items():
                 verdict.tell(self.step, rank)
-        self.step.doing = "running this case" if name else "outside any test"
+        self.step.doing = "running this case" if name else "no test was running"
         for state in self.launch.ranks:
             # GoogleTest exits with 1 if a test failed. Only its report shows that it came to its end.
             ended = state.status in (0, 1) and state.number not in self.reports

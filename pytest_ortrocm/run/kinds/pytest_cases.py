@@ -14,6 +14,7 @@ from pytest_ortrocm.run.job import Job, Lease, Turn
 from pytest_ortrocm.run.kinds.cases import NOT_RUN, Verdict, case_limit, compare_listings, judge, open_cases
 from pytest_ortrocm.run.output import TAIL_BYTES, label_by_rank, output_sections, with_output
 from pytest_ortrocm.run.step import Limit, Step, await_exit, wind_down_patience
+from pytest_ortrocm.words import count
 
 if TYPE_CHECKING:
     from pytest_ortrocm.launch.channel import Message
@@ -25,7 +26,8 @@ _VERDICT_FIELDS = [field.name for field in fields(Verdict)]
 
 def program_of(job: Job) -> Program:
     args = job.batch.args if job.batch else [*job.suite.target, *job.suite.words]
-    return Program(["-m", "pytest", "-p", "pytest_ortrocm.rank.plugin", *args], python=True)
+    flags = ["-P"] if job.batch and not job.batch.imports_from_cwd else []
+    return Program([*flags, "-m", "pytest", "-p", "pytest_ortrocm.rank.plugin", *args], python=True)
 
 
 def run(lease: Lease) -> None:
@@ -35,6 +37,7 @@ def run(lease: Lease) -> None:
         "paths": job.suite.target,
         "base": None if job.batch else job.suite.target[0],
         "own_args": job.suite.words,
+        "warning_options": job.batch.warning_options if job.batch else [],
     }
     turns: Iterator[tuple[Turn, Case]] | None = None
     relaunch = True
@@ -42,6 +45,10 @@ def run(lease: Lease) -> None:
         with lease.launch(program_of(job), {"pytest": settings}) as launch:
             if (listing := _collect(lease, launch)) is None:
                 return
+            if listing["shadowed"]:
+                job.cold = True
+                job.note_cold(listing["shadowed"])
+                continue
             turns = turns or (_batch_turns(job) if job.batch else _suite_turns(job, listing))
             relaunch = _run_turns(lease, launch, listing, turns)
 
@@ -67,6 +74,8 @@ def _collect(lease: Lease, launch: Launch) -> Message | None:
     if not step.wait(read, limit):
         job.fail(with_output(launch, step.explain()))
         return None
+    if shadowed := next((listing for listing in listings.values() if listing["shadowed"]), None):
+        return shadowed
     disagreement = compare_listings({rank: listing["cases"] for rank, listing in listings.items()})
     error = step.explain() if step.findings else None
     error = error and with_output(launch, Problem(f"collection failed: {error.message}", error.detail))
@@ -101,7 +110,7 @@ def _batch_turns(job: Job) -> Iterator[tuple[Turn, Case]]:
 def _run_turns(lease: Lease, launch: Launch, listing: Message, turns: Iterator[tuple[Turn, Case]]) -> bool:
     """Run cases for as long as the ranks are sound, and say whether the rest need a fresh launch."""
     job = lease.job
-    for turn, case in turns:
+    for earlier, (turn, case) in enumerate(turns):
         sound, stop = True, False
         if turn.name in listing["cases"]:
             sound, stop = _run_case(lease, launch, turn, case, listing["cases"][turn.name][2])
@@ -112,8 +121,8 @@ def _run_turns(lease: Lease, launch: Launch, listing: Message, turns: Iterator[t
         if not sound:
             launch.stop()
         if job.batch:
-            _charge(case, problem or (launch.faults[0] if launch.held_on else None))
-            job.batch.deliver(job, case)
+            shared = _charge(case, problem or (launch.faults[0] if launch.held_on else None), earlier)
+            job.batch.deliver(job, case, shared)
         else:
             job.fail(problem)
         if last or not sound:
@@ -132,12 +141,15 @@ def _report_absent(launch: Launch, listing: Message, case: Case) -> None:
             case.outcome, case.message, case.detail = "skipped", entry["message"], ""
 
 
-def _charge(case: Case, problem: Problem | None) -> None:
-    """A batch has no item of its own, so its last test answers for how the launch ended."""
-    if problem:
-        if case.outcome != "failed":
-            case.outcome, case.message, case.when = "failed", problem.message, "call"
-        case.detail = f"{case.detail}\n\n{problem.detail or problem.message}".strip()
+def _charge(case: Case, problem: Problem | None, earlier: int) -> Problem | None:
+    """A batch has no item, so its last test answers for how the launch ended. Returns what others may have caused."""
+    if not problem:
+        return None
+    if case.outcome != "failed":
+        case.outcome, case.message, case.when = "failed", problem.message, "call"
+    doubt = f"The launch ran {count(earlier, 'earlier test')}, and any may be the cause; isolate=True tells them apart."
+    case.detail = "\n\n".join(filter(None, [case.detail, doubt * bool(earlier), problem.detail or problem.message]))
+    return Problem(problem.message, doubt) if earlier else None
 
 
 def _wind_down(lease: Lease, launch: Launch) -> Problem | None:

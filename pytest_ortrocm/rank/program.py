@@ -163,9 +163,8 @@ def _report_exception(rank: Rank, error: BaseException) -> None:
 
 def search_folder(words: list[str], cwd: str) -> str | None:
     """What ``python WORDS`` puts first in ``sys.path``."""
-    return {"-P": None, "-m": cwd, "-c": ""}.get(
-        words[0], os.path.dirname(os.path.realpath(os.path.join(cwd, words[0])))
-    )
+    beside_script = os.path.dirname(os.path.realpath(os.path.join(cwd, words[0])))
+    return {"-P": None, "-m": cwd, "-c": ""}.get(words[0], beside_script)
 
 
 def enter_path(folder: str | None) -> None:

@@ -30,12 +30,12 @@ class Case:
     file: str | None = None
     line: int | None = None  # from 1
     repeat: str = ""  # a command that runs this case alone
-    error: str = ""  # the class of the exception that failed it
-    logs: str = ""  # for a failure, its launch's folder
     sections: list[tuple[str, str]] = field(default_factory=list)  # captured output, by title
     properties: list[tuple[str, object]] = field(default_factory=list)
     warnings: list[tuple[str, str, str, int]] = field(default_factory=list)  # category, text, file, line
     curves: list[Curve] = field(default_factory=list)
+    error: str = ""  # the class of the exception that failed it
+    logs: str = ""  # for a failure, its launch's folder
 
 
 @dataclass

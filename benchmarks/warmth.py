@@ -3,13 +3,15 @@
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 
 from benchmarks.timing import PYTEST, ROOT, Figure, speed_up, timed
 
 NINE = "fallback autograd hierarchical onnxblock ddp fairscale deepspeed_zero deepspeed_pipeline checkpoint"
 EMULATED = [*PYTEST, "--rocm-emulate=4"]
 COLD = ["--rocm-cold", "--rocm-jobs=1"]
-MORE = 3
+MORE = 6
+ROUNDS = 3
 
 
 def _copy_suites(folder: Path) -> None:
@@ -36,9 +38,10 @@ def _one_more(folder: Path, file: str, launcher: str, target: float) -> Iterator
         )
 
     run(1)  # compiles the test files
-    warm = (run(1 + MORE) - run(1)) / MORE
     start_up = timed([*EMULATED, "suites.toml::copy0", "--collect-only"], folder)
-    yield speed_up(warm, run(1, *COLD) - start_up, "cold", target)
+    rounds = [((run(1 + MORE) - run(1)) / MORE, run(1, *COLD) - start_up) for _ in range(ROUNDS)]
+    warm, cold = map(median, zip(*rounds, strict=True))
+    yield speed_up(warm, cold, "cold", target)
 
 
 def one_more_under_mpirun(folder: Path) -> Iterator[Figure]:

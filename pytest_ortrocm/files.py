@@ -35,6 +35,10 @@ def read_text(path: Path, fallback: str | None = None) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def has_content(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > 0
+
+
 def check_writable(path: Path) -> None:
     """Say now, and not after a long run, if ``write_text`` is bound to fail."""
     nearest = next(folder for folder in path.absolute().parents if os.path.lexists(folder))

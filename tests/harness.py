@@ -57,6 +57,10 @@ def need_modules(*names):
         require(find_spec(name), f"the module {name}")
 
 
+def need_launcher(launcher):
+    need_modules(*{"deepspeed": ["deepspeed"], "torchrun": ["torch"]}.get(launcher, []))
+
+
 def wait_for(condition, what="the condition", seconds=90):
     deadline = time.monotonic() + seconds
     while not (value := condition()):

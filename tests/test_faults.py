@@ -4,7 +4,7 @@ import os
 from itertools import product
 
 import pytest
-from harness import LAUNCHERS, alive, need_modules
+from harness import LAUNCHERS, alive, need_launcher, need_modules
 
 from pytest_ortrocm.launch.launchers import mpirun
 from pytest_ortrocm.launch.site import activated
@@ -55,7 +55,7 @@ under_every_launcher = pytest.mark.parametrize(("launcher", "warmth"), list(prod
 
 
 def run_under(project, launcher, warmth, gpus, **suites):
-    need_modules(*(name.partition(".")[0] for name in PRELOAD[launcher]))
+    need_launcher(launcher)
     project.manifest(defaults={"launcher": launcher, "gpus": gpus, "preload": PRELOAD[launcher]}, **suites)
     run = project.run(f"--rocm-emulate={gpus * 3}", *["--rocm-cold"] * (warmth == "cold"))
     assert "ran cold" not in run.out

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import LAUNCHERS, need_modules, require
+from harness import LAUNCHERS, need_launcher, need_modules, require
 
 ODD = ["two words", "it's", 'say "hi"', "a,b", "naïve ✓", "$HOME `id` ;", "", "--", ":", "${local_rank}", "back\\slash"]
 RECORD = """
@@ -19,10 +19,6 @@ def record():
 def test_it(): record()
 if __name__ == "__main__": record()
 """
-
-
-def need_launcher(launcher):
-    need_modules(*{"deepspeed": ["deepspeed"], "torchrun": ["torch"]}.get(launcher, []))
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import LAUNCHERS, alive, need_modules, wait_for
+from harness import LAUNCHERS, alive, need_launcher, wait_for
 
 from pytest_ortrocm.devices.locks import LockFolder
 
@@ -28,7 +28,7 @@ NEXT = "assert not [path for path in HERE.glob('rank-*.mark') if os.path.exists(
 
 
 def start_stubborn(project, launcher="mpirun", *args, preload=(), **options):
-    need_modules(*{"deepspeed": ["deepspeed"], "torchrun": ["torch"]}.get(launcher, []))
+    need_launcher(launcher)
     project.code("test_it.py", STUBBORN)
     project.code("next.py", NEXT)
     it = {"pytest": "test_it.py", "launcher": launcher, "gpus": 2, "preload": list(preload)}

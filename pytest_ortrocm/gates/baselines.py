@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from pytest_ortrocm.errors import InputError
-from pytest_ortrocm.files import write_text
+from pytest_ortrocm.files import has_content, write_text
 from pytest_ortrocm.gates import formats
 from pytest_ortrocm.gates.comparison import compare
 from pytest_ortrocm.gates.rules import choose_rules
@@ -26,7 +26,7 @@ def _one_value(values: list[float], direction: str) -> float:
 def _kept(path: Path, runs: Sequence[Run]) -> dict[str, Series]:
     """What the file holds for other gates. A gate that names no column checks them all, so then nothing is kept."""
     own = [[gate.metric] if gate.metric else gate.columns for gate, _ in runs]
-    if not (all(own) and path.is_file() and path.stat().st_size):
+    if not (all(own) and has_content(path)):
         return {}
     replaced = {fold(name) for names in own for name in names}
     try:

@@ -61,9 +61,9 @@ class Context:
         self.vars: dict[str, str] = dict(self.option("var"))
         default = config.rootpath / DEFAULT_FILE
         self.exclusions = read_exclusions(self.option("exclude") or [default] * default.exists())
-        self.secrets = {**os.environ, **self.vars}
-        self._redact = redactor(self.secrets)
         self.learnt: list[tuple[str, str]] = []  # the secrets that came from manifests and markers
+        self._given = {**os.environ, **self.vars}
+        self._redact = redactor(self.secrets)
         self._suite_variables: set[tuple[str, str]] = set()
         self.markers = list(AUTOMATIC_MARKERS)  # those that we registered
         self.entries: list[Entry] = []  # the selected ones
@@ -80,16 +80,20 @@ class Context:
     def option(self, name: str) -> Any:
         return options.get(self.config, name)
 
+    @property
+    def secrets(self) -> dict[str, str]:
+        """The variables that may be secret. Two suites may give one name different values, hence the numbers."""
+        return self._given | {f"{number}_{name}": value for number, (name, value) in enumerate(self.learnt)}
+
     def redact(self, text: str) -> str:
         return self._redact(text)
 
     def learn_secrets(self, env: Iterable[tuple[str, str]]) -> None:
-        """A suite's own variables may be secret too. Two suites may give one name different values."""
+        """A suite's own variables may be secret too."""
         if new := set(env) - self._suite_variables:
             self._suite_variables |= new
             secret = [(name, value) for name, value in new if redactor({name: value})(value) != value]
             self.learnt += secret
-            self.secrets |= {f"{next(self._numbers)}_{name}": value for name, value in secret}
             self._redact = redactor(self.secrets) if secret else self._redact
 
     def warn(self, message: str, file: str = "pytest-ortrocm", line: int = 0) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from pytest_ortrocm.errors import InputError
+from pytest_ortrocm.files import has_content
 from pytest_ortrocm.plugin import options
 from pytest_ortrocm.plugin.context import Context
 from pytest_ortrocm.report.result import Result
@@ -81,7 +82,7 @@ class Records:
         named = options.given(self.config, "durations") and not self.context.option("shard")
         if path := self.context.option("write_durations") or (named and self.context.option("durations")):
             try:
-                if path.is_file() and path.stat().st_size:
+                if has_content(path):
                     read_durations(path)
             except InputError as error:
                 self.context.warn(f"{error}. It was left as it is; delete it to start afresh")

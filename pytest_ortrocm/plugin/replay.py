@@ -120,7 +120,8 @@ class Replay:
         if entry and isinstance(entry.shown, Result) and call.excinfo and report.failed:
             last = call.excinfo.value
             for case in {case.error: case for case in entry.shown.cases if case.error}.values():
-                last.__cause__ = last = _stand_in(case)
+                last.__cause__ = _stand_in(case)
+                last = last.__cause__
         return report
 
     def _facts(self, entry: Entry, result: Result) -> dict[str, Any]:

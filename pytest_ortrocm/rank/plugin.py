@@ -167,7 +167,8 @@ class Reporter:
         if hasattr(report, "context") and not report.failed:
             return  # a subtest
         self.last = report
-        facts = {"when": str(report.when), "duration": float(report.duration), "error": self.error * report.failed}
+        error = self.error if report.failed else ""
+        facts = {"when": str(report.when), "duration": float(report.duration), "error": error}
         self.rank.report("phase", **facts, **_verdict(report))
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:

@@ -178,7 +178,8 @@ def run_as_main(words: list[str]) -> None:
     main = sys.modules["__main__"] = type(sys)("__main__")
     vars(main)["__builtins__"] = sys.modules["builtins"]
     sys.orig_argv = [sys.executable, *words]
-    words = words[words[0] == "-P" :]
+    if words[0] == "-P":
+        words = words[1:]
     if words[0] == "-m":
         import runpy
 

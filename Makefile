@@ -10,11 +10,12 @@ run:
 nightly:
 	@$(PYTHON) -m scripts.run_suites -m nightly $(ARGS)
 
-test: setup
+test:
+	@$(PYTHON) -m scripts.setup_venv test
 	$(BIN)/python -m pytest -n 4 --dist loadgroup tests $(ARGS)
 
 bench:
-	@$(PYTHON) -m scripts.setup_venv bench
+	@$(PYTHON) -m scripts.setup_venv test
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lint:

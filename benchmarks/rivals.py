@@ -27,7 +27,7 @@ _MPI_ENV = {
 
 
 def _with(rival: str) -> dict[str, str]:
-    return {"PYTHONPATH": str(Path(sys.prefix, "rivals", rival))}
+    return {"PYTHONPATH": str(Path(sys.prefix, "plugins", rival))}
 
 
 def _forty_tests(

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from pytest_ortrocm.cli.doctor import libraries
 from pytest_ortrocm.devices import inventory
-from pytest_ortrocm.doctor import libraries
 from scripts import host
 from scripts.setup_venv import ROOT, Venv
 from scripts.steps import exit_on_error, perform, run_quietly, stamped

@@ -161,6 +161,12 @@ class Project:
     def use_plugins(self, *modules):
         self.setenv("PYTEST_PLUGINS", ",".join(["pytest_ortrocm.plugin", *modules]))
 
+    def install_plugin(self, package):
+        """Make one of the plugins in ``scripts.setup_venv.PLUGINS`` importable, and found by autoloading."""
+        folder = Path(sys.prefix, "plugins", package)
+        require(folder.is_dir(), f"{package}, which `make test` installs")
+        self.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+
     def autoload_plugins(self):
         self.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "")
         self.setenv("PYTEST_PLUGINS", "")

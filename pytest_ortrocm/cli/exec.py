@@ -9,12 +9,12 @@ from pathlib import Path
 from pytest_ortrocm.arguments import assignment
 from pytest_ortrocm.cli.common import add_emulate
 from pytest_ortrocm.devices.inventory import discover
+from pytest_ortrocm.engine.alone import run_alone
+from pytest_ortrocm.engine.kinds.program import PYTHONS
+from pytest_ortrocm.engine.settings import Settings, read_grace
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.report.secrets import redactor
-from pytest_ortrocm.run.alone import run_alone
-from pytest_ortrocm.run.kinds.program import PYTHONS
-from pytest_ortrocm.run.settings import Settings, read_grace
-from pytest_ortrocm.run.supply import Skip, Supply
+from pytest_ortrocm.schedule.supply import Skip, Supply
 from pytest_ortrocm.spec import fields
 from pytest_ortrocm.spec.manifest import check_path
 from pytest_ortrocm.spec.suite import LAUNCHERS, SUITE_KEYS, Suite, make_suite

@@ -6,9 +6,9 @@ import threading
 from pathlib import Path
 
 from pytest_ortrocm.arguments import assignment
+from pytest_ortrocm.data.cache import fetch
+from pytest_ortrocm.engine.suites import addressed
 from pytest_ortrocm.errors import InputError
-from pytest_ortrocm.gates.data import fetch
-from pytest_ortrocm.run.suites import addressed
 from pytest_ortrocm.spec.manifest import read_manifest
 from pytest_ortrocm.spec.search import find_manifests
 from pytest_ortrocm.spec.variables import EmptyVar, check_declared

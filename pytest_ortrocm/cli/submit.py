@@ -10,9 +10,9 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from pytest_ortrocm.cluster.pai_api import Job, Unreachable, portal
-from pytest_ortrocm.cluster.pai_job import fill, secret_values
 from pytest_ortrocm.errors import InputError
+from pytest_ortrocm.openpai.api import Job, Unreachable, portal
+from pytest_ortrocm.openpai.job import fill, secret_values
 from pytest_ortrocm.report.secrets import HIDDEN, redactor
 from pytest_ortrocm.spec.exclusions import DEFAULT_FILE, read_exclusions
 

@@ -12,6 +12,7 @@ class Gpu:
     uuid: str = "GPU-XX"  # what ROCm calls a device that has none
     vram: int | None = None
     group: str = ""  # equal within an XGMI group
+    pci: str = ""  # its address, such as 0000:03:00.0
 
     @property
     def nominal_gib(self) -> int | None:

@@ -12,7 +12,7 @@ from pytest_ortrocm.gates.comparison import compare, curve, flaw
 from pytest_ortrocm.gates.metrics import read_metrics
 from pytest_ortrocm.gates.rules import choose_rules
 from pytest_ortrocm.gates.series import Readings
-from pytest_ortrocm.report.result import Case, Outcome
+from pytest_ortrocm.model.result import Case, Outcome
 from pytest_ortrocm.spec.fields import at
 from pytest_ortrocm.spec.gate import Gate
 from pytest_ortrocm.words import some

@@ -15,16 +15,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_ortrocm.devices.gpu import Gpu
-from pytest_ortrocm.launch import channel, logs
+from pytest_ortrocm.helpers.processes import DUMP, STOP
+from pytest_ortrocm.launch import logs
+from pytest_ortrocm.launch.fork_server import Parent
 from pytest_ortrocm.launch.launchers import LAUNCHERS
 from pytest_ortrocm.launch.launchers.base import Layout
-from pytest_ortrocm.launch.parents import Parent
-from pytest_ortrocm.launch.processes import DUMP, STOP
 from pytest_ortrocm.launch.site import Port, keeper_orders, temp_base
-from pytest_ortrocm.report.result import LaunchRecord, Problem
+from pytest_ortrocm.model.result import LaunchRecord, Problem
+from pytest_ortrocm.protocol import channel
+from pytest_ortrocm.words import printable
 
 if TYPE_CHECKING:
-    from pytest_ortrocm.launch.channel import Message
+    from pytest_ortrocm.protocol.channel import Message
 
 FOLLOW_INTERVAL = 0.05  # for what rings no bell: logs, stack dumps and other machines' files
 _DUMP_PATIENCE = 3.0
@@ -239,7 +241,7 @@ class Launch:
         for follower, label in self._followers.items():
             for _, piece in follower.pieces(final=final):
                 if self.setup.stream:
-                    self.setup.stream(label, logs.printable(piece.decode(errors="replace")))
+                    self.setup.stream(label, printable(piece.decode(errors="replace")))
 
     def dump_stacks(self, ranks: Sequence[int]) -> None:
         """Have the ranks write their stacks, and wait until these ones have."""

@@ -1,20 +1,13 @@
 """Reading ranks' logs, which can be of any size and hold any bytes."""
 
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from pytest_ortrocm.words import printable
+
 STREAMS = ("stdout", "stderr")
 _CHUNK = 2**20
-_ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
-
-
-def printable(text: str) -> str:
-    """Text that a terminal, XML and UTF-8 all take as text."""
-    text = _ESCAPE_SEQUENCE.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def size(path: Path) -> int:

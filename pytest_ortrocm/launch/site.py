@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING
 from pytest_ortrocm.devices.gpu import Gpu
 from pytest_ortrocm.devices.masks import narrowed
 from pytest_ortrocm.errors import InputError
+from pytest_ortrocm.launch.fork_server import boot_command
 from pytest_ortrocm.launch.launchers import LAUNCHERS
 from pytest_ortrocm.launch.launchers.base import Layout
-from pytest_ortrocm.launch.parents import boot_command
 from pytest_ortrocm.spec.suite import LAUNCH_VARIABLES
 
 if TYPE_CHECKING:
-    from pytest_ortrocm.launch.channel import Message
+    from pytest_ortrocm.protocol.channel import Message
 
 PORTS = range(20000, 29000)  # below the ephemeral range, and clear of torch's 29400 and 29500
 _SYSTEM_RANDOM = random.SystemRandom()  # tests seed the shared generator
@@ -70,7 +70,7 @@ def keeper_orders(plan: Message, layout: Layout, backend: str, gpus: Sequence[Gp
     tmp = f"{plan['tmp']}-{layout.node}"
     env = {**confined(env, backend, gpus), "TMPDIR": tmp}
     settings, folders = launcher.settings(layout, os.path.basename(tmp), crowded=backend == "cpu")
-    stub = boot_command("rank.stub", plan["control"], bare=plan["warm"] or not plan["program"]["python"])
+    stub = boot_command("helpers.supervisor", plan["control"], bare=plan["warm"] or not plan["program"]["python"])
     env = {**settings, **env}
     return {
         **{key: plan[key] for key in ("control", "cwd", "grace")},

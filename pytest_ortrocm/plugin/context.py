@@ -18,20 +18,20 @@ import pytest
 
 from pytest_ortrocm.devices.inventory import discover
 from pytest_ortrocm.devices.locks import LockFolder
+from pytest_ortrocm.engine.settings import Settings, read_grace
+from pytest_ortrocm.engine.suites import Choices
 from pytest_ortrocm.files import check_writable
+from pytest_ortrocm.model.result import Result
 from pytest_ortrocm.plugin import options
-from pytest_ortrocm.report.result import Result
 from pytest_ortrocm.report.secrets import redactor
-from pytest_ortrocm.run.settings import Settings, read_grace
-from pytest_ortrocm.run.suites import Choices
-from pytest_ortrocm.run.supply import Skip, Supply, choose_pool
 from pytest_ortrocm.schedule.durations import Duration, known_durations
+from pytest_ortrocm.schedule.supply import Skip, Supply, choose_pool
 from pytest_ortrocm.spec.exclusions import DEFAULT_FILE, read_exclusions
 from pytest_ortrocm.spec.manifest import Manifest
 from pytest_ortrocm.spec.suite import AUTOMATIC_MARKERS, Suite
 
 if TYPE_CHECKING:
-    from pytest_ortrocm.cluster.slurm import Slurm
+    from pytest_ortrocm.backends.slurm.cluster import Slurm
 
 _REPEATED_OPTIONS = ("gpus", "emulate", "cold", "slurm", "slurm_args", "sku")
 
@@ -104,7 +104,7 @@ class Context:
     def _connect_to_slurm(self) -> Slurm | None:
         if not self.option("slurm"):
             return None
-        from pytest_ortrocm.cluster.slurm import Slurm
+        from pytest_ortrocm.backends.slurm.cluster import Slurm
 
         return Slurm(self.option("slurm_args") or "", os.environ)
 

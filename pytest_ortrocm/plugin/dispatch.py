@@ -10,15 +10,15 @@ from functools import cached_property, partial
 
 import pytest
 
+from pytest_ortrocm.engine.engine import Engine
+from pytest_ortrocm.engine.job import Job
+from pytest_ortrocm.engine.suites import SuiteRun
+from pytest_ortrocm.model.result import Case, Problem, Result
 from pytest_ortrocm.plugin import planning
 from pytest_ortrocm.plugin.context import Context, Entry
 from pytest_ortrocm.plugin.live import Live
 from pytest_ortrocm.plugin.marker import batch_key
-from pytest_ortrocm.report.result import Case, Problem, Result
-from pytest_ortrocm.run.engine import Engine
-from pytest_ortrocm.run.job import Job
-from pytest_ortrocm.run.suites import SuiteRun
-from pytest_ortrocm.run.supply import Placement, Skip
+from pytest_ortrocm.schedule.supply import Placement, Skip
 
 Plan = SuiteRun | Placement
 

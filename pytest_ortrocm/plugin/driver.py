@@ -7,17 +7,17 @@ from contextlib import contextmanager
 
 import pytest
 
-from pytest_ortrocm.launch.logs import printable
+from pytest_ortrocm.engine.job import Job
+from pytest_ortrocm.helpers.program import NO_DEBUGGER
+from pytest_ortrocm.model.result import Case, Problem, Result
 from pytest_ortrocm.plugin import planning
 from pytest_ortrocm.plugin.context import Context, Entry, entry_key
 from pytest_ortrocm.plugin.dispatch import Dispatch, Plan
 from pytest_ortrocm.plugin.marker import batch_key
 from pytest_ortrocm.plugin.plan import show_plan
 from pytest_ortrocm.plugin.workers import Turnstile
-from pytest_ortrocm.rank.program import NO_DEBUGGER
-from pytest_ortrocm.report.result import Case, Problem, Result
-from pytest_ortrocm.run.job import Job
-from pytest_ortrocm.run.supply import Placement, Skip
+from pytest_ortrocm.schedule.supply import Placement, Skip
+from pytest_ortrocm.words import printable
 
 
 class Driver:

@@ -9,8 +9,8 @@ from typing import Any, Literal
 import pytest
 from _pytest.junitxml import xml_key
 
+from pytest_ortrocm.model.result import Case
 from pytest_ortrocm.plugin.context import Context
-from pytest_ortrocm.report.result import Case
 from pytest_ortrocm.report.text import case_failure
 
 

@@ -8,10 +8,9 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from pytest_ortrocm.launch.logs import printable
+from pytest_ortrocm.engine.engine import Engine, Running
 from pytest_ortrocm.plugin.context import Context
-from pytest_ortrocm.run.engine import Engine, Running
-from pytest_ortrocm.words import count, some
+from pytest_ortrocm.words import count, printable, some
 
 DEFAULT_HEARTBEAT = 60
 _TICK = 0.5

@@ -4,19 +4,18 @@ import shlex
 import sys
 from collections.abc import Iterator
 
+from pytest_ortrocm.engine.kinds.program import program_of
+from pytest_ortrocm.engine.suites import SuiteRun
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.launch.launchers import LAUNCHERS
 from pytest_ortrocm.launch.launchers.base import Layout
-from pytest_ortrocm.launch.logs import printable
 from pytest_ortrocm.launch.site import activated
+from pytest_ortrocm.model.result import Result
 from pytest_ortrocm.plugin import planning
 from pytest_ortrocm.plugin.context import Context, Entry
-from pytest_ortrocm.report.result import Result
-from pytest_ortrocm.run.kinds.program import program_of
-from pytest_ortrocm.run.suites import SuiteRun
-from pytest_ortrocm.run.supply import Placement, Skip
+from pytest_ortrocm.schedule.supply import Placement, Skip
 from pytest_ortrocm.spec.suite import Suite
-from pytest_ortrocm.words import count
+from pytest_ortrocm.words import count, printable
 
 _EXAMPLE_PORT = 29500  # each launch reserves one of its own
 

@@ -11,14 +11,15 @@ from pathlib import Path
 import pytest
 from _pytest.skipping import evaluate_skip_marks, evaluate_xfail_marks
 
+from pytest_ortrocm.engine.job import Batch, Deliver, Job, Turn
+from pytest_ortrocm.engine.settings import outer_launcher
+from pytest_ortrocm.engine.software import check_software
+from pytest_ortrocm.engine.suites import SuiteRun
 from pytest_ortrocm.errors import InputError
+from pytest_ortrocm.model.result import Problem, Result
 from pytest_ortrocm.plugin.context import Context, Entry
 from pytest_ortrocm.rank.items import full_name, marked_timeout
-from pytest_ortrocm.report.result import Problem, Result
-from pytest_ortrocm.run.job import Batch, Deliver, Job, Turn
-from pytest_ortrocm.run.settings import outer_launcher
-from pytest_ortrocm.run.suites import SuiteRun
-from pytest_ortrocm.run.supply import Placement, Skip, check_software
+from pytest_ortrocm.schedule.supply import Placement, Skip
 from pytest_ortrocm.spec.suite import DEFAULT_TIMEOUT
 
 # A launch costs its imports, so a batch is divided only into parts that have this many tests, or this much work.

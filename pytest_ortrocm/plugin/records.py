@@ -11,9 +11,9 @@ import pytest
 
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.files import has_content
+from pytest_ortrocm.model.result import Result
 from pytest_ortrocm.plugin import options
 from pytest_ortrocm.plugin.context import Context
-from pytest_ortrocm.report.result import Result
 from pytest_ortrocm.schedule.durations import Duration, read_durations, update_durations
 
 Facts = dict[str, Any]

@@ -10,12 +10,12 @@ from typing import Any
 
 import pytest
 
+from pytest_ortrocm.diagnose.ranks import first_line
+from pytest_ortrocm.model.result import Case, Result
 from pytest_ortrocm.plugin.context import Context, Entry, entry_key
 from pytest_ortrocm.plugin.driver import Driver
 from pytest_ortrocm.report import text
-from pytest_ortrocm.report.ranks import first_line
-from pytest_ortrocm.report.result import Case, Result
-from pytest_ortrocm.run.supply import Skip
+from pytest_ortrocm.schedule.supply import Skip
 
 
 class Replay:

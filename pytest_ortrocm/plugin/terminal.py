@@ -6,9 +6,9 @@ from typing import Any
 
 import pytest
 
+from pytest_ortrocm.diagnose.ranks import first_line
 from pytest_ortrocm.plugin.context import Context
 from pytest_ortrocm.plugin.records import Records
-from pytest_ortrocm.report.ranks import first_line
 from pytest_ortrocm.report.text import tally
 from pytest_ortrocm.words import count, some
 

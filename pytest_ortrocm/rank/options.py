@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from pytest_ortrocm.launch.channel import Message
+    from pytest_ortrocm.protocol.channel import Message
 
 # How an option group's name starts, and the module that must be loaded for it to be a plugin's and not the user's.
 # Most plugins that write reports use the first.

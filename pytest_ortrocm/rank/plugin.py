@@ -16,13 +16,14 @@ from typing import TYPE_CHECKING, Any
 import pytest
 from _pytest import runner
 
-from pytest_ortrocm.launch import channel
-from pytest_ortrocm.rank import options, program
+from pytest_ortrocm.helpers import program
+from pytest_ortrocm.helpers.program import clip
+from pytest_ortrocm.protocol import channel
+from pytest_ortrocm.rank import options
 from pytest_ortrocm.rank.items import full_name, marked_timeout, rocm_marks
-from pytest_ortrocm.rank.program import clip
 
 if TYPE_CHECKING:
-    from pytest_ortrocm.launch.channel import Message
+    from pytest_ortrocm.protocol.channel import Message
 
 pytest_plugins = ["pytest_ortrocm.rank.fixtures"]
 _MAX_WARNINGS = 100  # for each case

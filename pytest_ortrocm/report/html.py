@@ -8,8 +8,8 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from pytest_ortrocm.model.result import Case
 from pytest_ortrocm.report import charts
-from pytest_ortrocm.report.result import Case
 
 PAGE = Path(__file__).with_name("page")
 WORST_FIRST = ("failed", "notrun", "xpassed", "passed", "xfailed", "skipped")

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from pytest_ortrocm.launch.logs import printable
-from pytest_ortrocm.report.ranks import first_line
-from pytest_ortrocm.report.result import Case, Result
+from pytest_ortrocm.diagnose.ranks import first_line
+from pytest_ortrocm.model.result import Case, Result
+from pytest_ortrocm.words import printable
 
 MAX_DETAILED_CASES = 20
 _MAX_LISTED_CASES = 200

@@ -46,7 +46,7 @@ class Launcher:
 
     def run_warm(self, argv: list[str]) -> NoReturn:
         """Run ``command`` in this process, a fork of the warm parent."""
-        from pytest_ortrocm.rank.program import run_as_main
+        from pytest_ortrocm.helpers.program import run_as_main
 
         exit_after(lambda: run_as_main(argv[1:]))
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
+from pytest_ortrocm.helpers.processes import replace_environment
 from pytest_ortrocm.launch.launchers.base import Launcher, Layout, exit_after
-from pytest_ortrocm.launch.processes import replace_environment
 
 _SECOND_STAGE = "deepspeed.launcher.launch"
 

@@ -1,0 +1,1 @@
+"""Running each launch as a Slurm job or step."""

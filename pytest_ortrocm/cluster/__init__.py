@@ -1,1 +1,0 @@
-"""Running beyond this machine."""

@@ -1,0 +1,1 @@
+"""Why a launch failed or hung. Nothing here starts a process."""

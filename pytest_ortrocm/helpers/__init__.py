@@ -1,0 +1,1 @@
+"""The processes between pytest and the user's program. These files import the standard library only."""

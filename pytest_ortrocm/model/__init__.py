@@ -1,0 +1,1 @@
+"""Results, and the rule for passing."""

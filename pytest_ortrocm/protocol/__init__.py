@@ -1,0 +1,1 @@
+"""The messages between pytest, the helper processes and the ranks."""

@@ -1,0 +1,75 @@
+"""``ortrocm init``."""
+
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pytest_ortrocm.cli import init, main
+
+SUITES = Path(__file__).parents[2] / "suites"
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+
+
+def names(folder="."):
+    return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize("folder", [[], ["gpu tests/new"]])
+def test_the_command_it_suggests_passes(folder, capsys, tmp_path):
+    assert main(["init", *folder]) == 0
+    command = shlex.split(capsys.readouterr().out.partition("CPU: ")[2])
+    env = {**os.environ, "ORTROCM_LOCK_DIR": str(tmp_path / "locks")}
+    run = subprocess.run([sys.executable, "-m", *command], env=env, capture_output=True, text=True, timeout=120)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "::one_gpu PASSED" in run.stdout
+
+
+def test_a_second_run_changes_nothing(capsys):
+    main(["init"])
+    os.utime("suites.toml", (1, 1))
+    Path("test_starter.py").unlink()
+    assert main(["init"]) == 0
+    assert "kept  suites.toml\nwrote test_starter.py" in capsys.readouterr().out
+    assert Path("suites.toml").stat().st_mtime == 1
+
+
+@pytest.mark.parametrize(
+    "make", [lambda path: path.write_text("mine"), Path.mkdir, lambda path: path.symlink_to("elsewhere")]
+)
+def test_with_something_in_the_way_nothing_is_written(make, capsys):
+    make(Path("test_starter.py"))
+    before = os.lstat("test_starter.py")
+    assert main(["init"]) == 2
+    assert "would overwrite test_starter.py; nothing was written" in capsys.readouterr().err
+    assert os.listdir() == ["test_starter.py"]
+    assert os.lstat("test_starter.py").st_mtime_ns == before.st_mtime_ns
+
+
+def test_a_file_for_a_folder_is_bad_input(capsys):
+    Path("notes").touch()
+    assert main(["init", "notes"]) == 2
+    assert "notes: cannot be written" in capsys.readouterr().err
+
+
+def test_suites_come_from_the_checkout():
+    assert main(["init", "--suites"]) == 0
+    assert Path("suites/suites.toml").read_bytes() == (SUITES / "suites.toml").read_bytes()
+    assert [name for name in names("suites") if name.endswith(".py")] == [n for n in names(SUITES) if n.endswith(".py")]
+
+
+def test_caches_are_left_behind(tmp_path, monkeypatch):
+    for name in ("helpers/a.py", "helpers/__pycache__/a.pyc", ".pytest_cache/v"):
+        (tmp_path / "bundled" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "bundled" / name).touch()
+    monkeypatch.setattr(init, "PACKAGE", tmp_path)
+    main(["init", "--suites"])
+    assert names() == ["suites/helpers/a.py"]

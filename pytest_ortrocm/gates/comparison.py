@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pytest_ortrocm.errors import InputError, suggest
 from pytest_ortrocm.gates.rules import Rule, choose_rules
 from pytest_ortrocm.gates.series import Readings, Series, Step
-from pytest_ortrocm.model.result import Case, Curve
+from pytest_ortrocm.model.curve import Curve
+from pytest_ortrocm.model.result import Case
 from pytest_ortrocm.spec.gate import Gate
 from pytest_ortrocm.words import some
 

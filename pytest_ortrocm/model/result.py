@@ -4,17 +4,9 @@ import traceback
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pytest_ortrocm.model.curve import Curve
+
 Outcome = Literal["passed", "failed", "skipped", "xfailed", "xpassed", "notrun"]
-
-
-@dataclass
-class Curve:
-    """One column of a gate, as (step, value) points. A value that is not finite is None."""
-
-    name: str
-    actual: list[tuple[float, float | None]]
-    baseline: list[tuple[float, float | None]]
-    failed_steps: list[float]
 
 
 @dataclass

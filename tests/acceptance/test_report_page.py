@@ -13,7 +13,8 @@ import pytest
 from chromium import Browser
 
 from pytest_ortrocm.errors import InputError
-from pytest_ortrocm.model.result import Case, Curve, LaunchRecord, Problem, Result
+from pytest_ortrocm.model.curve import Curve
+from pytest_ortrocm.model.result import Case, LaunchRecord, Problem, Result
 from pytest_ortrocm.report import logcopy
 from pytest_ortrocm.report.document import write_report
 

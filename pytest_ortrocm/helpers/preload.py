@@ -12,74 +12,79 @@ import tempfile
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.machinery import PathFinder
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pytest_ortrocm.helpers import (
-    frozen,
-    program,
-)
-from pytest_ortrocm.helpers import supervisor as stub  # noqa: F401 - every fork needs them
+from pytest_ortrocm.helpers import frozen, program, supervisor  # noqa: F401 - every fork needs the supervisor
 from pytest_ortrocm.helpers.processes import descendants
 
-if TYPE_CHECKING:
-    from pytest_ortrocm.protocol.channel import Message
 
+class Preloaded:
+    """The modules that this process has imported for its forks, and what importing them did.
 
-class Warmth:
-    def __init__(self, recipe: Message) -> None:
+    ``path`` is the folder that the ranks' program puts first in ``sys.path``. ``watch`` names the environment
+    variables that differ between ranks or launches.
+    """
+
+    def __init__(self, modules: Sequence[str], path: str | None, watch: Sequence[str], coverage: Any) -> None:
         self.read: dict[str, str] = {}  # the watched variables that an import read, and the module that did
         self._random_state: Any = None
-        before, path, modules, descriptors = dict(os.environ), list(sys.path), set(sys.modules), _open_files()
+        old_environment = dict(os.environ)
+        old_path = list(sys.path)
+        old_modules = set(sys.modules)
+        old_files = _open_files()
+
         atexit.register(frozen.unfreeze_if_needed)
-        program.enter_path(recipe["path"])
-        coverage = program.start_coverage(recipe["coverage"])
-        with self._watching(recipe["watch"]):
-            for name in recipe["modules"]:
+        program.enter_path(path)
+        measurement = program.start_coverage(coverage)
+        with self._watching(watch):
+            for name in modules:
                 importlib.import_module(name)
-        if coverage:
-            coverage.stop()
-            coverage.save()
+        if measurement:
+            measurement.stop()
+            measurement.save()
+
         self._searched = set(sys.path)
-        imported = sorted(name for name in sys.modules.keys() - modules if "." not in name)
-        self._origins = {name: origin for name in imported if (origin := _origin(name))}
-        self._files = _open_files() - descriptors
-        if recipe["path"] in sys.path and recipe["path"] not in path:
-            sys.path.remove(recipe["path"])
-        self._changes = {name: value for name, value in os.environ.items() if before.get(name) != value}
-        self._removed = set(before) - set(os.environ)
-        # A temp folder made at import is shared by all the forks, so the first to exit must not remove it.
-        for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
-            if (alive := finalizer.peek()) and isinstance(alive[0], tempfile.TemporaryDirectory):
-                finalizer.detach()
+        if path in sys.path and path not in old_path:
+            sys.path.remove(path)
+        self._origins = _origins(sys.modules.keys() - old_modules)
+        self._files = _open_files() - old_files
+        self._changes = {name: value for name, value in os.environ.items() if old_environment.get(name) != value}
+        self._removed = set(old_environment) - set(os.environ)
+        _keep_temp_folders()
         sys.stdout.flush()
         sys.stderr.flush()
         frozen.freeze()
 
     def refusal(self) -> str | None:
         """Why forks of this process would not behave like cold ranks, if that can be seen from here."""
-        if threads := [thread.name for thread in threading.enumerate() if thread is not threading.main_thread()]:
-            return f"an import started a thread ({threads[0]}), which a fork would lack"
+        for thread in threading.enumerate():
+            if thread is not threading.main_thread():
+                return f"an import started a thread ({thread.name}), which a fork would lack"
         if descendants():
             return "an import started a process, which the ranks would share"
-        if (mpi := sys.modules.get("mpi4py.MPI")) and mpi.Is_initialized():
+        mpi = sys.modules.get("mpi4py.MPI")
+        if mpi and mpi.Is_initialized():
             return "importing mpi4py.MPI starts MPI, which each rank must do itself"
-        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch = sys.modules.get("torch")
+        if torch and torch.cuda.is_initialized():
             return "an import started the GPU runtime, which does not survive a fork"
         return None
 
     def shadowed(self) -> str | None:
         """In a rank: the preloaded module that folders since put on ``sys.path`` would have supplied instead."""
         added = [folder for folder in sys.path if folder not in self._searched]
-        for name, origin in self._origins.items() if added else ():
+        if not added:
+            return None
+        for name, origin in self._origins.items():
             spec = PathFinder.find_spec(name, added) and PathFinder.find_spec(name)
             if spec and spec.origin and os.path.realpath(spec.origin) != os.path.realpath(origin):
                 return f"the preload took {name} from {origin}, but its tests would take it from {spec.origin}"
         return None
 
-    def thaw(self) -> None:
+    def restore_in_fork(self) -> None:
         """Call this in a fork, once it has the environment that its cold twin would have started with."""
         os.environ.update(self._changes)
         for name in self._removed:
@@ -87,25 +92,41 @@ class Warmth:
         tempfile.tempdir = None
         for fd in self._files:
             _reopen(fd)
-        # Generators get new seeds, unless an import gave them one on purpose.
+        self._seed_generators()
+
+    thaw = restore_in_fork
+
+    def offer_to_children(self, note: Callable[[str], object] | None = None) -> None:
+        """In a rank: make the processes that ``multiprocessing`` starts warm too.
+
+        ``note`` is told why one of them started cold.
+        """
+
+    def _seed_generators(self) -> None:
+        """Generators get new seeds, unless an import gave them one on purpose."""
         if self._random_state:
             random.setstate(self._random_state)
-        if (numpy := sys.modules.get("numpy.random")) and numpy.mtrand._rand._bit_generator._seed_seq is not None:
-            numpy.seed()
+        numpy_random = sys.modules.get("numpy.random")
+        if numpy_random and numpy_random.mtrand._rand._bit_generator._seed_seq is not None:
+            numpy_random.seed()
         torch = sys.modules.get("torch")
-        if not torch or torch.initial_seed() >= 2**32:
-            seed = torch.default_generator.seed() if torch else random.SystemRandom().getrandbits(53)
-            if set_seed := getattr(sys.modules.get("onnxruntime"), "set_seed", None):
-                set_seed(seed % sys.maxsize)
+        if torch and torch.initial_seed() < 2**32:
+            return
+        seed = torch.default_generator.seed() if torch else random.SystemRandom().getrandbits(53)
+        set_seed = getattr(sys.modules.get("onnxruntime"), "set_seed", None)
+        if set_seed:
+            set_seed(seed % sys.maxsize)
 
     @contextmanager
-    def _watching(self, names: list[str]) -> Iterator[None]:
+    def _watching(self, names: Sequence[str]) -> Iterator[None]:
         """Note which of ``names`` are read from the environment, and whether ``random`` is seeded."""
-        plain: Any = type(os.environ)
+        plain_class: Any = type(os.environ)
+        plain_seed = random.seed
         listed: deque[str] = deque()  # copying the environment reads every name in turn, and means nothing
-        read, seeds, seed = self.read, [], random.seed
+        read = self.read
+        seeds = []
 
-        class Watched(plain):  # type: ignore[misc]
+        class Watched(plain_class):  # type: ignore[misc]
             def __iter__(self) -> Iterator[str]:
                 listed.clear()
                 listed.extend(super().__iter__())
@@ -120,22 +141,43 @@ class Warmth:
 
         def noted_seed(a: Any = None, version: int = 2) -> None:
             seeds.append(a)
-            seed(a, version)
+            plain_seed(a, version)
 
-        os.environ.__class__, random.seed = Watched, noted_seed
+        os.environ.__class__ = Watched
+        random.seed = noted_seed
         try:
             yield
         finally:
-            os.environ.__class__, random.seed = plain, seed
+            os.environ.__class__ = plain_class
+            random.seed = plain_seed
         if seeds and seeds[-1] is not None:
             self._random_state = random.getstate()
 
 
-def _origin(name: str) -> str | None:
-    with suppress(AttributeError):  # read past a lazy module's own look-up, which would load it
-        spec = object.__getattribute__(sys.modules[name], "__spec__")
-        return spec.origin if spec.has_location else None
-    return None
+class Warmth(Preloaded):
+    def __init__(self, recipe: Any) -> None:
+        super().__init__(recipe["modules"], recipe["path"], recipe["watch"], recipe["coverage"])
+
+
+def _origins(modules: set[str]) -> dict[str, str]:
+    """The file of each top-level module that has one."""
+    origins = {}
+    for name in sorted(modules):
+        if "." in name:
+            continue
+        with suppress(AttributeError):  # read past a lazy module's own look-up, which would load it
+            spec = object.__getattribute__(sys.modules[name], "__spec__")
+            if spec.has_location:
+                origins[name] = spec.origin
+    return origins
+
+
+def _keep_temp_folders() -> None:
+    """A temp folder made at import is shared by all the forks, so the first to exit must not remove it."""
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        alive = finalizer.peek()
+        if alive and isinstance(alive[0], tempfile.TemporaryDirectory):
+            finalizer.detach()
 
 
 def _open_files() -> set[int]:
@@ -145,13 +187,15 @@ def _open_files() -> set[int]:
 def _reopen(fd: int) -> None:
     """Give this fork a position of its own in a file that an import opened."""
     with suppress(OSError):
-        own = os.open(f"/proc/self/fd/{fd}", fcntl.fcntl(fd, fcntl.F_GETFL) & ~(os.O_NOFOLLOW | os.O_TMPFILE))
+        flags = fcntl.fcntl(fd, fcntl.F_GETFL) & ~(os.O_NOFOLLOW | os.O_TMPFILE)
+        own = os.open(f"/proc/self/fd/{fd}", flags)
         os.lseek(own, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
         os.dup2(own, fd, os.get_inheritable(fd))
         os.close(own)
 
 
 def _importing() -> str:
+    """The name of the module whose import is running."""
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_name != "<module>":
         frame = frame.f_back

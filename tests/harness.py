@@ -76,6 +76,9 @@ def alive(pid):
         return False
 
 
+KFD_ID = 1000  # the driver's id for the first pretend GPU
+
+
 def write_topology(root, gpus=8, group_size=4, version=90010, vram=64 * 2**30, device_id=0x740F):
     """A KFD tree with two CPU nodes and the GPUs, and plain files for the devices."""
     nodes = root / "sys/class/kfd/kfd/topology/nodes"
@@ -87,10 +90,69 @@ def write_topology(root, gpus=8, group_size=4, version=90010, vram=64 * 2**30, d
         if (gpu := node - 2) >= 0:
             facts = {"simd_count": 416, "gfx_target_version": version, "drm_render_minor": 128 + gpu}
             facts |= {"unique_id": 0xABC0 + gpu, "hive_id": 1 + gpu // group_size, "device_id": device_id}
+            facts |= {"location_id": (0x10 + gpu) << 8, "domain": 0}
             (root / f"dev/dri/renderD{128 + gpu}").touch()
+        (bank.parents[1] / "gpu_id").write_text(f"{KFD_ID + gpu if gpu >= 0 else 0}\n")
         (bank.parents[1] / "properties").write_text("".join(f"{name} {value}\n" for name, value in facts.items()))
         (bank / "properties").write_text(f"heap_type {int(gpu >= 0)}\nsize_in_bytes {vram}\n")
     return nodes
+
+
+def _write_whole(path, text):
+    """A reader sees the old text or the new one, as in sysfs."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".draft-{os.getpid()}")
+    draft.write_text(text)
+    draft.rename(path)
+
+
+def change_gpu(root, index, vram=None, **changes):
+    """Change the properties of one GPU from ``write_topology``. A value of None removes the property."""
+    node = root / f"sys/class/kfd/kfd/topology/nodes/{index + 2}"
+    facts = dict(line.split() for line in (node / "properties").read_text().splitlines()) | changes
+    _write_whole(node / "properties", "".join(f"{k} {v}\n" for k, v in facts.items() if v is not None))
+    if vram is not None:
+        _write_whole(node / "mem_banks/0/properties", f"heap_type 1\nsize_in_bytes {vram}\n")
+
+
+def make_integrated(root, index):
+    """Turn one GPU into a Ryzen's gfx1036."""
+    change_gpu(root, index, vram=2**29, gfx_target_version=100306, device_id=0x164E, hive_id=0, unique_id=0)
+
+
+def write_gpu_state(root, index, used=None, ecc=None, holder=None, lost=False, total=64 * 2**30):
+    """Set what sysfs says of one GPU. ``holder`` is the pid that has all of ``used``; without it nobody does."""
+    device = root / f"sys/class/drm/renderD{128 + index}/device"
+    if used is not None:
+        processes = root / "sys/class/kfd/kfd/proc"
+        for path in processes.glob(f"*/vram_{KFD_ID + index}"):
+            _write_whole(path, "0\n")
+        if holder is not None:
+            _write_whole(processes / f"{holder}/vram_{KFD_ID + index}", f"{int(used)}\n")
+        _write_whole(device / "mem_info_vram_total", f"{total}\n")
+        _write_whole(device / "mem_info_vram_used", f"{int(used)}\n")
+    if ecc is not None:
+        _write_whole(device / "ras/umc_err_count", f"ue: {ecc}\nce: 7\n")
+    if lost:
+        (root / f"dev/dri/renderD{128 + index}").unlink()
+
+
+# For scripts and tests that run in ranks, after MARKS: change the pretend sysfs of the rank's first GPU.
+GPU_STATE = """
+def on_my_gpu(name, text):
+    index = int(os.environ["ORTROCM_DEVICES"].split(",")[0])
+    path = pathlib.Path(os.environ["ORTROCM_SYSROOT"], f"sys/class/drm/renderD{128 + index}/device", name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".draft-{os.getpid()}")
+    draft.write_text(text)
+    draft.rename(path)
+
+def use_vram(gib):
+    on_my_gpu("mem_info_vram_used", str(int(gib * 2**30)))
+
+def set_ecc_errors(number):
+    on_my_gpu("ras/umc_err_count", f"ue: {number}\\nce: 0\\n")
+"""
 
 
 @dataclass
@@ -195,6 +257,15 @@ class Project:
 
     def gpus(self, number=8, **details):
         return write_topology(self.private / "root", number, **details)
+
+    def change_gpu(self, index, **changes):
+        change_gpu(self.private / "root", index, **changes)
+
+    def make_integrated(self, index):
+        make_integrated(self.private / "root", index)
+
+    def set_gpu_state(self, index, **state):
+        write_gpu_state(self.private / "root", index, **state)
 
     def marked(self, name):
         path = self.path / f"{name}.mark"

@@ -2,9 +2,13 @@
 
 from dataclasses import dataclass
 
+UNKNOWN_ARCH = "unknown"
+
 
 @dataclass(frozen=True)
 class Gpu:
+    """The fixed facts of one device that can be leased: a card, or one partition of it."""
+
     index: int  # among the devices that this process can open, before any mask
     key: str  # names its lock, and is the same in every container of the machine
     arch: str
@@ -12,7 +16,10 @@ class Gpu:
     uuid: str = "GPU-XX"  # what ROCm calls a device that has none
     vram: int | None = None
     group: str = ""  # equal within an XGMI group
-    pci: str = ""  # its address, such as 0000:03:00.0
+    pci: str = ""  # its address in lower case, such as 0000:03:00.0; a partition has a function number of its own
+    integrated: bool = False  # part of a desktop's or laptop's processor
+    render_minor: int | None = None  # AMD only: the number in /dev/dri/renderD128
+    kfd_id: int | None = None  # AMD only: the driver's gpu_id
 
     @property
     def nominal_gib(self) -> int | None:

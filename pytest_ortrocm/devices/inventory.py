@@ -3,23 +3,32 @@
 import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_ortrocm.devices import kfd, nvidia
-from pytest_ortrocm.devices.gpu import Gpu
+from pytest_ortrocm.devices.gpu import UNKNOWN_ARCH, Gpu
 from pytest_ortrocm.devices.masks import Mask, apply_masks
+from pytest_ortrocm.words import some
 
 EMULATED = "emulated"
+VENDORS = ("auto", "amd", "nvidia")
+NO_GPU = "no GPU was found"
+_OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
 
 
 @dataclass(frozen=True)
 class Inventory:
+    """What discovery found: one vendor's GPUs, what the masks leave of them, and why others are missing."""
+
     backend: str  # what ranks with GPUs compute on: rocm, cuda, or cpu when there are none or they are emulated
     gpus: tuple[Gpu, ...] = ()
     masks: tuple[Mask, ...] = ()
     notes: tuple[str, ...] = ()  # why devices cannot be opened
     emulated: bool = False
+    why_none: str = ""  # why no GPU could be found, where the cause is not a device file
+    other_vendor: str = ""  # which GPUs of the other vendor were passed over
+    arch_notes: tuple[str, ...] = ()  # why a GPU's architecture may not be the one that the user expects
 
     @property
     def visible(self) -> tuple[Gpu, ...]:
@@ -28,11 +37,14 @@ class Inventory:
     @property
     def supply(self) -> str:
         """How many GPUs there are to use, and what limits them."""
-        if narrowing := [mask.setting for mask in self.masks if len(mask.kept) < mask.before]:
+        narrowing = [mask.setting for mask in self.masks if len(mask.kept) < mask.before]
+        if narrowing:
             return f"{' with '.join(narrowing)} exposes {len(self.visible)} of {len(self.gpus)}"
         if self.emulated:
             return f"--rocm-emulate provides {len(self.gpus)}"
-        return f"this machine has {len(self.gpus)}" if self.gpus else "no GPU was found"
+        if self.gpus:
+            return f"this machine has {len(self.gpus)}"
+        return f"{NO_GPU} ({self.why_none})" if self.why_none else NO_GPU
 
     @property
     def losses(self) -> list[str]:
@@ -44,20 +56,65 @@ def sysroot(environ: Mapping[str, str]) -> Path:
     return Path(environ.get("ORTROCM_SYSROOT") or "/")
 
 
-def discover(environ: Mapping[str, str], emulate: int | None = None) -> Inventory:
+def discover(environ: Mapping[str, str], emulate: int | None = None, vendor: str = "auto") -> Inventory:
+    """Find the GPUs without starting a runtime. ``vendor`` is one of ``VENDORS``."""
     if sys.platform != "linux":
         return Inventory("cpu", notes=("GPUs are found, and suites launched, on Linux only",))
     if emulate is not None:
         gpus = [Gpu(index, f"{EMULATED}{index}", EMULATED, EMULATED) for index in range(emulate)]
         return Inventory("cpu", tuple(gpus), tuple(apply_masks(gpus, environ)), emulated=True)
-    backend, root = "rocm", sysroot(environ)
+    if vendor == "auto":
+        return _either_vendor(environ)
+    found = _amd(environ) if vendor == "amd" else _nvidia(environ)
+    if found.gpus or found.why_none:
+        return found
+    return replace(found, why_none=f"--rocm-vendor={vendor} looks for {vendor.upper()}'s only")
+
+
+def _either_vendor(environ: Mapping[str, str]) -> Inventory:
+    """AMD's cards; or else NVIDIA's; or else an integrated AMD GPU."""
+    amd = _amd(environ)
+    if any(not gpu.integrated for gpu in amd.gpus):
+        if nvidia.driver_is_loaded(sysroot(environ)):
+            return replace(amd, other_vendor="NVIDIA's driver is loaded too; --rocm-vendor=nvidia uses its GPUs")
+        return amd
+    other = _nvidia(environ)
+    notes = amd.notes + other.notes
+    if not other.gpus:
+        return replace(amd, notes=notes)
+    if amd.gpus:
+        passed_over = f"the integrated AMD GPU ({amd.gpus[0].arch}) is not leased; --rocm-vendor=amd uses it"
+        return replace(other, notes=notes, other_vendor=passed_over)
+    return replace(other, notes=notes)
+
+
+def _amd(environ: Mapping[str, str]) -> Inventory:
+    root = sysroot(environ)
     gpus, notes = kfd.read_gpus(root)
+    if gpus:
+        masks = apply_masks(gpus, environ)
+        return Inventory("rocm", tuple(gpus), tuple(masks), tuple(notes), arch_notes=_arch_notes(gpus, environ))
+    if (root / "dev/dxg").exists():
+        return Inventory("cpu", notes=tuple(notes), why_none="this is WSL, whose kernel does not list AMD's GPUs")
+    return Inventory("cpu", notes=tuple(notes))
+
+
+def _nvidia(environ: Mapping[str, str]) -> Inventory:
+    gpus, notes = nvidia.read_gpus(sysroot(environ), environ)
     if not gpus:
-        backend = "cuda"
-        gpus, more = nvidia.read_gpus(root, environ)
-        notes += more
-    masks = apply_masks(gpus, environ, nvidia=backend == "cuda") if gpus else []
-    return Inventory(backend if gpus else "cpu", tuple(gpus), tuple(masks), tuple(notes))
+        return Inventory("cpu", notes=tuple(notes))
+    return Inventory("cuda", tuple(gpus), tuple(apply_masks(gpus, environ, nvidia=True)), tuple(notes))
+
+
+def _arch_notes(gpus: Iterable[Gpu], environ: Mapping[str, str]) -> tuple[str, ...]:
+    notes = []
+    for name, value in sorted(environ.items()):
+        if name.startswith(_OVERRIDE) and value:
+            notes.append(f"{name}={value} changes what the runtime reports, but arch means the real hardware")
+    unknown = [gpu.index for gpu in gpus if gpu.arch == UNKNOWN_ARCH]
+    if unknown:
+        notes.append(f"this kernel gives no architecture (gfx_target_version) for GPU {some(unknown)}")
+    return tuple(notes)
 
 
 def describe(gpus: Iterable[Gpu]) -> str:

@@ -4,7 +4,7 @@ import errno
 import os
 from pathlib import Path
 
-from pytest_ortrocm.devices.gpu import Gpu
+from pytest_ortrocm.devices.gpu import UNKNOWN_ARCH, Gpu
 
 TOPOLOGY = "sys/class/kfd/kfd/topology/nodes"
 ACCESS_FIX = "add your user to the group that owns it (usually render) and log in again"
@@ -20,9 +20,18 @@ MODELS = {
     0x74A1: "MI300X",
     0x74A2: "MI308X",
     0x74A5: "MI325X",
+    0x74A9: "MI300X",
     0x74B5: "MI300X",
+    0x74B9: "MI325X",
+    0x74BD: "MI300X",
     0x75A0: "MI350X",
     0x75A3: "MI355X",
+}
+# The topology does not say whether a GPU is integrated, but these architectures exist only inside processors.
+INTEGRATED_ARCHS = {
+    *("gfx801", "gfx810", "gfx902", "gfx909", "gfx90c"),
+    *("gfx1013", "gfx1033", "gfx1035", "gfx1036", "gfx1037"),
+    *("gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153"),
 }
 _VRAM_HEAPS = (1, 2)
 
@@ -48,13 +57,17 @@ def read_gpus(root: Path) -> tuple[list[Gpu], list[str]]:
         if not 128 <= minor <= 255:
             return [], [f"KFD node {node.name} has the render minor {minor}, so ROCm finds no GPU at all"]
         device = f"dev/dri/renderD{minor}"
-        if (refusal := _try_open(root / device)) is None:
+        refusal = _try_open(root / device)
+        if refusal is None:
             gpus.append(_gpu(len(gpus), node, facts))
         elif refusal.errno in (errno.ENOENT, errno.EPERM):
             notes.append(f"/{device} cannot be opened ({refusal.strerror}), so that GPU is left out")
         else:
             return [], [f"/{device} cannot be opened ({refusal.strerror}), so ROCm finds no GPU at all{_fix(refusal)}"]
-    if (gpus or notes) and (refusal := _try_open(root / "dev/kfd")):
+    if not gpus and not notes:
+        return [], []
+    refusal = _try_open(root / "dev/kfd")
+    if refusal:
         return [], [f"/dev/kfd cannot be opened ({refusal.strerror}), so no AMD GPU can be used{_fix(refusal)}"]
     return gpus, notes
 
@@ -76,10 +89,33 @@ def _properties(path: Path) -> dict[str, int]:
     return {row[0]: int(row[1]) for row in rows if len(row) == 2 and row[1].isdecimal()}
 
 
+def read_number(path: Path) -> int | None:
+    """The number in a sysfs file, or None if it cannot be read."""
+    try:
+        return int(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def _arch(facts: dict[str, int]) -> str:
+    version = facts.get("gfx_target_version")
+    if not version:
+        return UNKNOWN_ARCH
+    return f"gfx{version // 10000 % 100}{version // 100 % 100:x}{version % 100:x}"
+
+
+def _pci_address(facts: dict[str, int]) -> str:
+    """As hipDeviceGetPCIBusId gives it. The kernel puts a partition's number in the place of the function."""
+    location = facts.get("location_id")
+    if not location:
+        return ""
+    return f"{facts.get('domain', 0):04x}:{location >> 8 & 0xFF:02x}:{location >> 3 & 0x1F:02x}.{location & 7}"
+
+
 def _gpu(index: int, node: Path, facts: dict[str, int]) -> Gpu:
-    version = facts.get("gfx_target_version", 0)
-    arch = f"gfx{version // 10000 % 100}{version // 100 % 100:x}{version % 100:x}" if version else "unknown"
+    arch = _arch(facts)
     banks = map(_properties, node.glob("mem_banks/*/properties"))
+    has_cpu_cores = bool(facts.get("cpu_cores_count"))  # old kernels list an APU's CPU and GPU as one node
     return Gpu(
         index=index,
         key=f"render{facts['drm_render_minor']}",
@@ -88,4 +124,8 @@ def _gpu(index: int, node: Path, facts: dict[str, int]) -> Gpu:
         uuid=f"GPU-{facts['unique_id']:016x}" if facts.get("unique_id") else Gpu.uuid,
         vram=sum(bank.get("size_in_bytes", 0) for bank in banks if bank.get("heap_type") in _VRAM_HEAPS) or None,
         group=f"{facts['hive_id']:x}" if facts.get("hive_id") else "",
+        pci=_pci_address(facts),
+        integrated=arch in INTEGRATED_ARCHS or has_cpu_cores,
+        render_minor=facts["drm_render_minor"],
+        kfd_id=read_number(node / "gpu_id"),
     )

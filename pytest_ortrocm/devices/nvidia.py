@@ -10,28 +10,47 @@ from pytest_ortrocm.devices.gpu import Gpu
 
 _PATIENCE = 30
 _BRANDS = ("NVIDIA", "Tesla", "GeForce", "Quadro")
+_QUERY = "uuid,memory.total,compute_cap,name,pci.bus_id"
+_PCI_ADDRESS = re.compile(r"([0-9a-f]+):([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
+
+
+def driver_is_loaded(root: Path) -> bool:
+    return (root / "dev/nvidiactl").exists()
 
 
 def read_gpus(root: Path, environ: Mapping[str, str]) -> tuple[list[Gpu], list[str]]:
     """The GPUs in PCI order, or the reason why an installed driver lists none."""
-    if not (program := shutil.which("nvidia-smi", path=environ.get("PATH"))):
-        return [], ["NVIDIA's driver is loaded, but nvidia-smi is not on PATH"] * (root / "dev/nvidiactl").exists()
-    command = [program, "--query-gpu=uuid,memory.total,compute_cap,name", "--format=csv,noheader,nounits"]
+    program = shutil.which("nvidia-smi", path=environ.get("PATH"))
+    if not program:
+        if driver_is_loaded(root):
+            return [], ["NVIDIA's driver is loaded, but nvidia-smi is not on PATH"]
+        return [], []
+    command = [program, f"--query-gpu={_QUERY}", "--format=csv,noheader,nounits"]
     try:
         done = subprocess.run(
             command, capture_output=True, errors="replace", timeout=_PATIENCE, stdin=subprocess.DEVNULL
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         return [], [f"nvidia-smi failed: {error}"]
-    rows = [[cell.strip() for cell in line.split(",", 3)] for line in done.stdout.splitlines()]
-    rows = [row for row in rows if len(row) == 4 and re.fullmatch(r"GPU-[\w-]+", row[0])]
+    rows = [[cell.strip() for cell in line.split(",")] for line in done.stdout.splitlines()]
+    rows = [row for row in rows if len(row) >= 4 and re.fullmatch(r"GPU-[\w-]+", row[0])]
     if done.returncode or not rows:
         return [], [f"nvidia-smi lists no GPU: {' '.join((done.stdout + done.stderr).split()):.200}"]
-    gpus = [
-        Gpu(index, uuid, f"sm_{cap.replace('.', '')}", _model(name), uuid, int(mib) * 2**20 if mib.isdigit() else None)
-        for index, (uuid, mib, cap, name) in enumerate(rows)
-    ]
-    return gpus, []
+    return [_gpu(index, row) for index, row in enumerate(rows)], []
+
+
+def _gpu(index: int, row: list[str]) -> Gpu:
+    uuid, mib, capability, name = row[:4]
+    address = _PCI_ADDRESS.fullmatch(row[-1].lower())
+    return Gpu(
+        index=index,
+        key=uuid,
+        arch=f"sm_{capability.replace('.', '')}",
+        model=_model(name),
+        uuid=uuid,
+        vram=int(mib) * 2**20 if mib.isdigit() else None,
+        pci=f"{int(address[1], 16):04x}:{address[2]}" if address else "",  # nvidia-smi pads the domain to 8 digits
+    )
 
 
 def _model(name: str) -> str:

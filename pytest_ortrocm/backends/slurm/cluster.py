@@ -18,7 +18,7 @@ from pathlib import Path
 
 from pytest_ortrocm.devices.inventory import EMULATED, Inventory
 from pytest_ortrocm.errors import InputError
-from pytest_ortrocm.schedule.supply import Placement, Skip, Supply
+from pytest_ortrocm.schedule.supply import Placement, Skip, Supply, needs
 from pytest_ortrocm.spec.suite import Suite
 from pytest_ortrocm.words import count
 
@@ -155,7 +155,7 @@ class ClusterSupply(Supply):
     def sku(self, gpus: object) -> str:
         return EMULATED if self.inventory.emulated else self.given_sku or "unknown"
 
-    def _place(self, suite: Suite, needs: str, one_model: bool) -> Placement:
+    def _place(self, suite: Suite, one_model: bool, one_arch: bool) -> Placement:
         widest = sorted((node.gpus for node in self.nodes), reverse=True)
         if suite.nodes > len(widest):
             raise Skip(f"needs {suite.nodes} nodes; {self.name} has {len(widest)}", "GPUs")
@@ -164,7 +164,7 @@ class ClusterSupply(Supply):
             raise InputError(f'{suite.name}: gpus = "all" needs --rocm-gpus=N under --rocm-slurm')
         gpus = min(self.cap or 0, most) // suite.nodes * suite.nodes if suite.gpus == "all" else suite.gpus
         if not suite.least_gpus <= gpus <= most:
-            raise Skip(f"{needs} on {count(suite.nodes, 'node')}; {self.name} can supply {most}", "GPUs")
+            raise Skip(f"{needs(suite)} on {count(suite.nodes, 'node')}; {self.name} can supply {most}", "GPUs")
         if one_model and self.sku(()) == "unknown":
             raise Skip("depends on the GPU model, which cannot be seen from here; give --rocm-sku", "a var")
         return Placement(gpus, (), self.sku(()))

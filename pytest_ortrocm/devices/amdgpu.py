@@ -1,0 +1,111 @@
+"""The state of AMD GPUs, from the sysfs files of the amdgpu driver."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from pytest_ortrocm.devices.gpu import Gpu
+from pytest_ortrocm.devices.kfd import read_number
+from pytest_ortrocm.devices.readings import Driver, GpuState
+from pytest_ortrocm.devices.resets import ResetCounter
+
+_PARTITIONED_MODES = ("DPX", "TPX", "QPX", "CPX")
+
+
+class Amdgpu(Driver):
+    def __init__(self, root: Path, gpus: Sequence[Gpu]) -> None:
+        self._root = root
+        self._resets = ResetCounter(root / "dev/kfd")
+        self._in_sysfs = {gpu.render_minor for gpu in gpus if self._folder(gpu).is_dir()}
+        devices_on_card = Counter(_card(gpu) for gpu in gpus if gpu.pci)
+        # The memory files count a whole card, so on a partition they would show its neighbours' work. On an
+        # integrated GPU they count a small reserved area, which the display fills and computing does not depend on.
+        self._measurable = {
+            gpu.render_minor
+            for gpu in gpus
+            if not gpu.integrated and devices_on_card[_card(gpu)] <= 1 and not self._is_partitioned(gpu)
+        }
+
+    def memory_used(self, gpu: Gpu) -> int | None:
+        return self._memory(gpu, "mem_info_vram_used")
+
+    def state(self, gpu: Gpu) -> GpuState:
+        return GpuState(
+            used=self.memory_used(gpu),
+            total=self._memory(gpu, "mem_info_vram_total"),
+            ecc_errors=self._ecc_errors(gpu),
+            lost=self._is_gone(gpu),
+            resets=None if gpu.kfd_id is None else self._resets.count(gpu.kfd_id),
+        )
+
+    def processes(self, gpu: Gpu) -> dict[int, int | None]:
+        found: dict[int, int | None] = {}
+        for folder in _entries(self._root / "sys/class/kfd/kfd/proc"):
+            size = read_number(folder / f"vram_{gpu.kfd_id}")
+            if size and folder.name.isdecimal():  # every process that ever opened /dev/kfd is listed, with 0
+                found[int(folder.name)] = size
+        return found
+
+    def close(self) -> None:
+        self._resets.close()
+
+    def _folder(self, gpu: Gpu) -> Path:
+        return self._root / f"sys/class/drm/renderD{gpu.render_minor}/device"
+
+    def _is_partitioned(self, gpu: Gpu) -> bool:
+        return _text(self._folder(gpu) / "current_compute_partition").strip() in _PARTITIONED_MODES
+
+    def _memory(self, gpu: Gpu, name: str) -> int | None:
+        if gpu.render_minor not in self._measurable:
+            return None
+        return read_number(self._folder(gpu) / name)
+
+    def _is_gone(self, gpu: Gpu) -> bool:
+        if _is_missing(self._root / f"dev/dri/renderD{gpu.render_minor}"):
+            return True
+        # A container keeps its copy of the device file, but sysfs follows the kernel.
+        return gpu.render_minor in self._in_sysfs and _is_missing(self._folder(gpu))
+
+    def _ecc_errors(self, gpu: Gpu) -> int | None:
+        """The sum over the hardware's blocks. A partial sum would look like new errors at the next full reading."""
+        counts: dict[str, int] = {}
+        for path in _entries(self._folder(gpu) / "ras"):
+            if not (path.name.endswith("_err_count") or path.name.startswith("aca_")):
+                continue
+            text = _text(path)
+            if not text:  # a block that the card lacks always fails to read
+                continue
+            uncorrectable = re.search(r"^ue: (\d+)$", text, re.MULTILINE)
+            if not uncorrectable:  # "Query currently inaccessible"
+                return None
+            block = path.name.removeprefix("aca_").removesuffix("_err_count")  # some drivers have both files
+            counts[block] = max(counts.get(block, 0), int(uncorrectable[1]))
+        return sum(counts.values()) if counts else None
+
+
+def _card(gpu: Gpu) -> tuple[str, str]:
+    """Equal for the partitions of one card. Virtual functions can share an address too, but not a UUID."""
+    return gpu.pci.rpartition(".")[0], gpu.uuid
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        return list(folder.iterdir())
+    except OSError:
+        return []
+
+
+def _is_missing(path: Path) -> bool:
+    try:
+        path.stat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return False

@@ -1,0 +1,66 @@
+"""Counting the resets of AMD GPUs. sysfs has no counter, but /dev/kfd sends events to whoever asks."""
+
+import os
+import struct
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+with suppress(ImportError):  # Windows lacks it, and finds no GPU to watch
+    import fcntl
+
+# From the kernel's include/uapi/linux/kfd_ioctl.h.
+AMDKFD_IOC_SMI_EVENTS = 0xC0084B1F
+KFD_SMI_EVENT_GPU_PRE_RESET = 3
+_ARGUMENTS = struct.Struct("Ii")  # gpuid in, anon_fd out
+
+
+@dataclass
+class _Subscription:
+    fd: int
+    events: int = 0
+
+
+class ResetCounter:
+    """Counts a GPU's resets from the first time that it is asked about that GPU. Any thread may use it."""
+
+    def __init__(self, device: Path) -> None:
+        self._device = device
+        self._lock = threading.Lock()
+        self._subscriptions: dict[int, _Subscription | None] = {}  # by gpu_id; None where the driver refused
+
+    def count(self, kfd_id: int) -> int | None:
+        with self._lock:
+            if kfd_id not in self._subscriptions:
+                self._subscriptions[kfd_id] = self._subscribe(kfd_id)
+            subscription = self._subscriptions[kfd_id]
+            if subscription is None:
+                return None
+            # Each event is a line. The driver answers EAGAIN when it has no more, and old ones give 8 bytes a read.
+            with suppress(OSError):
+                for chunk in iter(lambda: os.read(subscription.fd, 1024), b""):
+                    subscription.events += chunk.count(b"\n")
+            return subscription.events
+
+    def close(self) -> None:
+        with self._lock:
+            for subscription in self._subscriptions.values():
+                if subscription:
+                    os.close(subscription.fd)
+            self._subscriptions.clear()
+
+    def _subscribe(self, kfd_id: int) -> _Subscription | None:
+        try:
+            with self._device.open("r+b", buffering=0) as device:
+                answer = fcntl.ioctl(device, AMDKFD_IOC_SMI_EVENTS, _ARGUMENTS.pack(kfd_id, -1))
+            _, fd = _ARGUMENTS.unpack(answer)
+            os.set_inheritable(fd, False)
+        except (OSError, struct.error):
+            return None
+        try:
+            os.write(fd, struct.pack("Q", 1 << (KFD_SMI_EVENT_GPU_PRE_RESET - 1)))
+        except OSError:
+            os.close(fd)
+            return None
+        return _Subscription(fd)

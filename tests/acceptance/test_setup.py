@@ -12,7 +12,7 @@ import pytest
 from pytest_ortrocm.devices import inventory
 from pytest_ortrocm.devices.gpu import Gpu
 from scripts import host, run_suites, steps
-from scripts.setup_venv import EXTENSIONS, RIVALS, ROOT, Venv
+from scripts.setup_venv import EXTENSIONS, PLUGINS, ROOT, Venv
 from scripts.steps import SetupError
 
 SITE = "lib/python3.11/site-packages"
@@ -70,8 +70,8 @@ def test_nothing_is_done_twice(venv, capsys):
 def test_each_goal_adds_only_its_own_steps(venv):
     assert len(calls(venv, "packages")) == 1
     assert len(calls(venv, "stack")) == 2
-    for name, call in zip(RIVALS, calls(venv, "bench"), strict=True):
-        assert f"--no-deps --upgrade --target {venv.folder}/rivals/{name} {name}" in call
+    for name, call in zip(PLUGINS, calls(venv, "test"), strict=True):
+        assert f"--no-deps --upgrade --target {venv.folder}/plugins/{name} {name}" in call
 
 
 def test_changed_project_is_installed_again_without_compiling(venv):

@@ -1,0 +1,351 @@
+"""The GPU runtimes in this process: which are loaded and started, what they see, and the work queued on them.
+
+A runtime reads the masks once, when it starts, and does not survive a fork. So nothing here starts one, unless its
+docstring says so. Run as a script, this prints the devices that the runtime library named by its argument sees.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from io import FileIO
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+# From hsa.h and hsa_ext_amd.h.
+_HSA_SYSTEM_INFO_VERSION_MAJOR = 0
+_HSA_AGENT_INFO_DEVICE = 17
+_HSA_DEVICE_TYPE_GPU = 1
+_HSA_AMD_AGENT_INFO_BDFID = 0xA006
+_HSA_AMD_AGENT_INFO_DOMAIN = 0xA00F
+
+
+class GpuError(RuntimeError):
+    """An error that HIP or CUDA's driver reported."""
+
+
+class Runtime:
+    """One loaded runtime library. ``devices`` and ``finish_work`` are for one that has started."""
+
+    name: str
+    backend: str
+    file: str  # how the library's file name begins
+
+    def __init__(self, path: str) -> None:
+        import ctypes  # takes milliseconds, which a rank without a runtime need not pay
+
+        self.path = path
+        self._c: Any = ctypes
+        self._library = ctypes.CDLL(path)
+
+    def is_started(self) -> bool:
+        raise NotImplementedError
+
+    def start(self) -> bool:
+        """Start the runtime, and return whether that worked."""
+        raise NotImplementedError
+
+    def devices(self) -> list[str]:
+        """What it sees, in order: PCI addresses on ROCm, where partitions share a UUID, and UUIDs on CUDA."""
+        raise NotImplementedError
+
+    def finish_work(self) -> None:
+        """Wait for the work on each device that is in use."""
+
+    def _number(self, function: str, *arguments: object) -> int | None:
+        """The integer that a call writes to its first argument; None if the call fails."""
+        number = self._c.c_int()
+        status = getattr(self._library, function)(self._c.byref(number), *arguments)
+        return None if status else int(number.value)
+
+    def _has_context(self, get_state: str, device: int) -> bool:
+        flags = self._c.c_uint()
+        active = self._c.c_int()
+        getattr(self._library, get_state)(device, self._c.byref(flags), self._c.byref(active))
+        return bool(active.value)
+
+
+class Hsa(Runtime):
+    """ROCr, the layer below HIP. It obeys only ROCR_VISIBLE_DEVICES, and has no call that waits for all work."""
+
+    name = "HSA"
+    backend = "rocm"
+    file = "libhsa-runtime64"
+
+    def is_started(self) -> bool:
+        version = self._c.c_uint16()
+        return not self._library.hsa_system_get_info(_HSA_SYSTEM_INFO_VERSION_MAJOR, self._c.byref(version))
+
+    def start(self) -> bool:
+        return not self._library.hsa_init()
+
+    def devices(self) -> list[str]:
+        agents: list[int] = []
+
+        def note(agent: int, _data: object) -> int:
+            agents.append(agent)
+            return 0
+
+        callback = self._c.CFUNCTYPE(self._c.c_int, self._c.c_uint64, self._c.c_void_p)
+        self._library.hsa_iterate_agents(callback(note), None)
+        gpus = [agent for agent in agents if self._fact(agent, _HSA_AGENT_INFO_DEVICE) == _HSA_DEVICE_TYPE_GPU]
+        return [self._address(agent) for agent in gpus]
+
+    def _address(self, agent: int) -> str:
+        domain = self._fact(agent, _HSA_AMD_AGENT_INFO_DOMAIN)
+        place = self._fact(agent, _HSA_AMD_AGENT_INFO_BDFID)
+        return f"{domain:04x}:{place >> 8 & 255:02x}:{place >> 3 & 31:02x}.{place & 7}"
+
+    def _fact(self, agent: int, attribute: int) -> int:
+        value = self._c.c_uint32()
+        self._library.hsa_agent_get_info(self._c.c_uint64(agent), attribute, self._c.byref(value))
+        return int(value.value)
+
+
+class Hip(Runtime):
+    name = "HIP"
+    backend = "rocm"
+    file = "libamdhip64"
+
+    def is_started(self) -> bool:
+        # Every call of HIP starts it, so this asks HSA, which HIP starts first.
+        return any(isinstance(runtime, Hsa) and runtime.is_started() for runtime in _libraries.runtimes)
+
+    def start(self) -> bool:
+        return not self._library.hipInit(0)
+
+    def devices(self) -> list[str]:
+        addresses = []
+        for device in range(self._number("hipGetDeviceCount") or 0):
+            address = self._c.create_string_buffer(32)
+            self._library.hipDeviceGetPCIBusId(address, len(address), device)
+            addresses.append(address.value.decode().lower())
+        return addresses
+
+    def finish_work(self) -> None:
+        for device in range(self._number("hipGetDeviceCount") or 0):
+            if self._has_context("hipDevicePrimaryCtxGetState", device):
+                current = self._number("hipGetDevice")
+                status = self._library.hipSetDevice(device) or self._library.hipDeviceSynchronize()
+                self._library.hipSetDevice(current)
+                self._check(status)
+
+    def _check(self, status: int) -> None:
+        if status:
+            self._library.hipGetErrorString.restype = self._c.c_char_p
+            raise GpuError(f"HIP error: {self._library.hipGetErrorString(status).decode()} (code {status})")
+
+
+class Cuda(Runtime):
+    """NVIDIA's driver API, on which every CUDA library is built."""
+
+    name = "CUDA"
+    backend = "cuda"
+    file = "libcuda"
+
+    def is_started(self) -> bool:
+        return self._number("cuDeviceGetCount") is not None
+
+    def start(self) -> bool:
+        return not self._library.cuInit(0)
+
+    def devices(self) -> list[str]:
+        uuids = []
+        for device in self._handles():
+            uuid = self._c.create_string_buffer(16)
+            self._library.cuDeviceGetUuid(uuid, device)
+            text = uuid.raw.hex()
+            uuids.append(f"GPU-{text[:8]}-{text[8:12]}-{text[12:16]}-{text[16:20]}-{text[20:]}")
+        return uuids
+
+    def finish_work(self) -> None:
+        context = self._c.c_void_p()
+        self._library.cuCtxGetCurrent(self._c.byref(context))
+        if context:  # it may be one that the program made itself, and so not a device's primary context
+            self._check(self._library.cuCtxSynchronize())
+        for device in self._handles():
+            if self._has_context("cuDevicePrimaryCtxGetState", device):
+                self._finish_primary_context(device)
+
+    def _finish_primary_context(self, device: int) -> None:
+        context = self._c.c_void_p()
+        self._check(self._library.cuDevicePrimaryCtxRetain(self._c.byref(context), device))
+        try:
+            self._check(self._library.cuCtxPushCurrent_v2(context))
+            status = self._library.cuCtxSynchronize()
+            self._library.cuCtxPopCurrent_v2(self._c.byref(context))
+            self._check(status)
+        finally:
+            self._library.cuDevicePrimaryCtxRelease(device)
+
+    def _handles(self) -> list[int]:
+        count = self._number("cuDeviceGetCount") or 0
+        return [self._number("cuDeviceGet", index) or 0 for index in range(count)]
+
+    def _check(self, status: int) -> None:
+        if status:
+            text = self._c.c_char_p()
+            self._library.cuGetErrorString(status, self._c.byref(text))
+            raise GpuError(f"CUDA error: {(text.value or b'unknown error').decode()} (code {status})")
+
+
+def _kind(path: str) -> type[Runtime] | None:
+    """The runtime in a file such as libcuda.so.1, or libamdhip64-1a2b3c4d.so.6 as wheels rename it."""
+    stem, shared, _ = path.rpartition("/")[2].partition(".so")
+    for kind in (Hip, Hsa, Cuda):
+        if shared and kind.file in (stem, stem.rpartition("-")[0]):
+            return kind
+    return None
+
+
+def _read_proc(name: str) -> bytes:
+    with FileIO(f"/proc/self/{name}") as file:  # not ``open``, which a test may have replaced
+        return file.readall()
+
+
+class _Libraries:
+    """The runtime libraries that this process has loaded."""
+
+    def __init__(self) -> None:
+        self.runtimes: list[Runtime] = []
+        self._code_size = b""
+
+    def refresh(self) -> None:
+        """Reading the memory map takes milliseconds, so it is read only when the size of library code has changed."""
+        code_size = _read_proc("status").partition(b"VmLib:")[2].partition(b"\n")[0]
+        if code_size and code_size == self._code_size:
+            return
+        self._code_size = code_size
+        for line in _read_proc("maps").splitlines():
+            if b"/libcuda" in line or b"/libamdhip64" in line or b"/libhsa-runtime64" in line:
+                self._add(os.fsdecode(line.split(None, 5)[-1]))
+
+    def _add(self, path: str) -> None:
+        kind = _kind(path)
+        if kind and not path.endswith(" (deleted)") and all(runtime.path != path for runtime in self.runtimes):
+            self.runtimes.append(kind(path))
+
+
+_libraries = _Libraries()
+
+
+def loaded_runtimes() -> list[Runtime]:
+    """The runtimes that are loaded. HSA is left out beside HIP, which narrows what HSA sees."""
+    try:
+        _libraries.refresh()
+    except OSError:  # a test may have used up the file descriptors
+        return list(_libraries.runtimes)
+    if any(isinstance(runtime, Hip) for runtime in _libraries.runtimes):
+        return [runtime for runtime in _libraries.runtimes if not isinstance(runtime, Hsa)]
+    return list(_libraries.runtimes)
+
+
+def visible_addresses() -> list[str] | None:
+    """The PCI addresses of the GPUs that HIP can use; None if there is no HIP. This starts it: call it in a child.
+
+    A HIP that is loaded already, such as torch's own, is preferred to the system's.
+    """
+    for runtime in loaded_runtimes():
+        if isinstance(runtime, Hip):
+            return runtime.devices()
+    for folder in ("", f"{os.environ.get('ROCM_PATH') or '/opt/rocm'}/lib/"):
+        for version in ("", ".7", ".6", ".5"):
+            try:
+                return Hip(f"{folder}libamdhip64.so{version}").devices()
+            except OSError:
+                continue
+    return None
+
+
+def devices_for_a_child(runtime: Runtime) -> list[str] | None:
+    """What a new process would see under the present masks; None if it cannot be asked."""
+    import subprocess
+
+    command = [sys.executable, "-I", "-S", __file__, runtime.path]
+    try:
+        child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    if child.returncode:
+        return None
+    return [line.removeprefix("device ") for line in child.stdout.splitlines() if line.startswith("device ")]
+
+
+def _torch_devices() -> list[int]:
+    """The devices on which this process has a context, if torch has started its runtime."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return []
+    try:
+        # Tests replace torch's public functions with mocks, so the private names behind them come first.
+        if not getattr(torch.cuda, "_initialized", True) or torch.cuda.is_initialized() is not True:
+            return []
+        has_context = getattr(getattr(torch, "_C", None), "_cuda_hasPrimaryContext", None)
+        if has_context is None:
+            return [torch.cuda.current_device()]
+        return [device for device in range(torch._C._cuda_getDeviceCount()) if has_context(device)]
+    except Exception:  # a stand-in for torch, or a torch that is half imported
+        return []
+
+
+def finish_gpu_work() -> None:
+    """Wait for the queued work on each device that this process has used, and raise the error of any that failed."""
+    devices = _torch_devices()
+    for device in devices:
+        sys.modules["torch"].cuda.synchronize(device)
+    if devices:
+        return
+    for runtime in loaded_runtimes():
+        if runtime.is_started():
+            runtime.finish_work()
+
+
+def context_is_spoiled() -> bool:
+    """Whether an error has left a GPU unusable to this process. Such an error comes back from every later call."""
+    for _ in range(2):  # the first wait may only collect an error that does not last
+        try:
+            finish_gpu_work()
+        except Exception:
+            continue
+        return False
+    return True
+
+
+def _ask_allocator(function: str) -> list[int]:
+    """Call a function of torch's allocator for each used device. Allocators that keep no figures give nothing."""
+    try:
+        answers = [getattr(sys.modules["torch"].cuda, function)(device) for device in _torch_devices()]
+    except Exception:
+        return []
+    return [answer for answer in answers if type(answer) is int]
+
+
+def memory_held() -> int | None:
+    """The bytes in torch's live tensors, over all its devices; None if torch has used no GPU."""
+    sizes = _ask_allocator("memory_allocated")
+    return sum(sizes) if sizes else None
+
+
+def peak_memory() -> int | None:
+    """The most bytes that torch has reserved on one device since the last reset; None if it has used no GPU."""
+    return max(_ask_allocator("max_memory_reserved"), default=None)
+
+
+def reset_peak_memory() -> None:
+    _ask_allocator("reset_peak_memory_stats")
+
+
+def _print_devices(path: str) -> None:
+    kind = _kind(path)
+    if kind is None:
+        sys.exit(f"{path} is not a GPU runtime")
+    runtime = kind(path)
+    if runtime.start():
+        for device in runtime.devices():
+            print("device", device)
+
+
+if __name__ == "__main__":
+    _print_devices(sys.argv[1])

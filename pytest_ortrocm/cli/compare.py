@@ -3,9 +3,24 @@
 import argparse
 from pathlib import Path
 
+from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.gates import formats
 from pytest_ortrocm.gates.comparison import compare
-from pytest_ortrocm.spec.gate import DIRECTIONS, read_gate
+from pytest_ortrocm.gates.rules import NeedsDirection
+from pytest_ortrocm.spec.fields import at
+from pytest_ortrocm.spec.gate import CHECKS, DIRECTIONS, Gate
+from pytest_ortrocm.words import printable
+
+# For each of a gate's keys, what the user types here.
+OPTIONS = {
+    "actual": "ACTUAL",
+    "baseline": "BASELINE",
+    "direction": "--direction",
+    "abs_tol": "--abs-tol",
+    "rel_tol": "--rel-tol",
+    "last": "--last",
+    "columns": "--column/--key",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,8 +44,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    keys = ("actual", "baseline", "direction", "abs_tol", "rel_tol", "last", "columns")
-    gate = read_gate("compare", {key: value for key in keys if (value := getattr(args, key)) is not None})
-    verdict = compare(gate, formats.read(Path(args.actual)), formats.read(Path(args.baseline)))
-    print(f"{verdict.outcome.upper()}: {verdict.detail}")
-    return int(verdict.outcome != "passed")
+    keys = {}
+    for key, option in OPTIONS.items():
+        value = getattr(args, key)
+        if value is not None:
+            with at(option):
+                keys[key] = CHECKS[key](value)
+    actual = formats.read(Path(args.actual))
+    baseline = formats.read(Path(args.baseline))
+    try:
+        verdict = compare(Gate("compare", **keys), actual, baseline)
+    except NeedsDirection as error:
+        raise InputError(f"{error}; use --direction") from None
+    print(f"{verdict.outcome.upper()}: {printable(verdict.detail)}")
+    return 0 if verdict.outcome == "passed" else 1

@@ -19,20 +19,21 @@ Run = tuple[Gate, Readings]
 
 def _one_value(values: list[float], direction: str) -> float:
     """Of a step's values, the baseline that all of them are likeliest to pass against."""
-    low, high = min(values), max(values)
+    low = min(values)
+    high = max(values)
     return {"at_most": high, "at_least": low, "within": low + (high - low) / 2}[direction]
 
 
 def _kept(path: Path, runs: Sequence[Run]) -> dict[str, Series]:
     """What the file holds for other gates. A gate that names no column checks them all, so then nothing is kept."""
-    own = [[gate.metric] if gate.metric else gate.columns for gate, _ in runs]
-    if not (all(own) and has_content(path)):
+    if not has_content(path) or not all(gate.names for gate, _ in runs):
         return {}
-    replaced = {fold(name) for names in own for name in names}
+    replaced = {fold(name) for gate, _ in runs for name in gate.names}
     try:
         others = {key: old for key, old in formats.read(path).series.items() if key not in replaced}
-        if fault := next((old.fault for old in others.values() if old.fault and not old.is_label), None):
-            raise InputError(f"{path}: {fault}")
+        for old in others.values():
+            if old.fault and not old.is_label:
+                raise InputError(f"{path}: {old.fault}")
     except InputError as error:
         raise InputError(f"{error}. Other gates' numbers in it would be lost, so mend or delete the file") from None
     return {key: old for key, old in others.items() if old.points}
@@ -49,7 +50,8 @@ def draft(path: Path, runs: Sequence[Run]) -> str:
     text = formats.dump(merged, path)
     baseline = formats.parse(text, str(path))
     for gate, actual in runs:
-        if (verdict := compare(gate, actual, baseline)).outcome != "passed":
+        verdict = compare(gate, actual, baseline)
+        if verdict.outcome != "passed":
             raise InputError(
                 f"{path} was not written: gate {gate.name!r} would fail against its own run ({verdict.message}). "
                 "Record one value for each step, and give gates that disagree a file each"

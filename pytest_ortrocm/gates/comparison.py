@@ -1,7 +1,7 @@
 """Holding a run's numbers against a baseline, and saying where they differ."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from pytest_ortrocm.errors import InputError, suggest
@@ -12,11 +12,22 @@ from pytest_ortrocm.model.result import Case
 from pytest_ortrocm.spec.gate import Gate
 from pytest_ortrocm.words import some
 
-MAX_LISTED = 200
+MAX_LISTED = 200  # values in a failure's detail
+MAX_IN_MESSAGE = 3  # problems, or passing scalars, in its first line
 
 
 def _at_steps(steps: list[Step]) -> str:
-    return "" if steps == [None] else f" at step{'s' * (len(steps) > 1)} {some(steps)}"
+    if steps in ([], [None]):
+        return ""
+    noun = "step" if len(steps) == 1 else "steps"
+    return f" at {noun} {some(steps)}"
+
+
+def _on_ranks(ranks: list[int | None]) -> str:
+    if ranks in ([], [None]):
+        return ""
+    noun = "rank" if len(ranks) == 1 else "ranks"
+    return f" on {noun} {some(ranks)}"
 
 
 def _not_finite(series: Series) -> list[Step]:
@@ -26,110 +37,153 @@ def _not_finite(series: Series) -> list[Step]:
 def flaw(readings: Readings, name: str) -> str:
     """Why these numbers could pass against no baseline, or "" if they are sound. Unreadable ones are bad input."""
     series = readings.get(name)
-    if series is not None and series.fault:
-        raise InputError(f"{readings.source}: {series.fault}")
     if series is None:
         return f"no {name} in {readings.source}{suggest(name, readings.names) or ': the run is empty'}"
+    if series.fault:
+        raise InputError(f"{readings.source}: {series.fault}")
     if not series.points:
         return f"no values of {name} in {readings.source}"
-    if steps := _not_finite(series):
-        return f"{name} is NaN or infinite{_at_steps(steps)} in {readings.source}"
+    steps = _not_finite(series)
+    if steps:
+        ranks = [rank for rank, part in series.split_by_rank().items() if _not_finite(part)]
+        return f"{name} is NaN or infinite{_at_steps(steps)}{_on_ranks(ranks)} in {readings.source}"
     return ""
 
 
 def _reference(baseline: Readings, name: str) -> Series:
-    if problem := flaw(baseline, name):
+    problem = flaw(baseline, name)
+    if problem:
         raise InputError(f"unusable baseline: {problem}")
     series = baseline.open(name)
-    if steps := [step for step in series.steps if len(set(series.points[step])) > 1]:
-        raise InputError(f"{baseline.source}: {name} has several values{_at_steps(steps)}; keep one")
+    ambiguous = [step for step in series.steps if len(set(series.points[step])) > 1]
+    if ambiguous:
+        raise InputError(f"{baseline.source}: {name} has several values{_at_steps(ambiguous)}; keep one")
     return series
 
 
-def curve(name: str, actual: Series | None, baseline: Series | None, failed: Iterable[Step] = ()) -> list[Curve]:
-    """What the report draws: one curve, or nothing for a scalar."""
+def _points(series: Series | None) -> list[tuple[float, float | None]]:
+    if series is None:
+        return []
+    pairs = ((step, value) for step in series.steps if step is not None for value in series.points[step])
+    return [(step, value if math.isfinite(value) else None) for step, value in pairs]
 
-    def points(series: Series | None) -> list[tuple[float, float | None]]:
-        if series is None:
-            return []
-        pairs = ((step, value) for step in series.steps if step is not None for value in series.points[step])
-        return [(step, value if math.isfinite(value) else None) for step, value in pairs]
 
-    drawn = Curve(name, points(actual), points(baseline), sorted({step for step in failed if step is not None}))
-    return [drawn] if drawn.actual or drawn.baseline else []
+def curves(
+    name: str, actual: Series | None, baseline: Series | None, failed_steps: Mapping[int | None, list[Step]]
+) -> list[Curve]:
+    """What the report draws: a curve for each rank, or nothing for a scalar. ``failed_steps`` is by rank."""
+    drawn = []
+    for rank, series in (actual or Series(name)).split_by_rank().items():
+        failed = {step for step in failed_steps.get(rank, []) if step is not None}
+        drawn.append(Curve(name, _points(series), _points(baseline), sorted(failed), rank))
+    return [curve for curve in drawn if curve.actual or curve.baseline]
+
+
+def _describe(name: str, step: Step, rank: int | None, value: float, expected: float) -> str:
+    gap = f"{value / expected:.1%}" if step is None and expected > 0 else f"{value - expected:+.4g}"
+    return f"{name}{_at_steps([step])}{_on_ranks([rank])} is {value:.10g}, baseline {expected:.10g} ({gap})"
 
 
 @dataclass
 class Tally:
+    """The findings of one gate, added up over the columns that it checks."""
+
     compared: int = 0
     differences: list[str] = field(default_factory=list)  # a line for each value that fails
     failed_steps: set[int] = field(default_factory=set)
+    failed_ranks: set[int] = field(default_factory=set)
     problems: list[str] = field(default_factory=list)  # failures other than a value beyond its limit
-    scalars: list[str] = field(default_factory=list)
+    scalars: list[str] = field(default_factory=list)  # a line for each scalar that passes
     curves: list[Curve] = field(default_factory=list)
 
     def add(self, name: str, rule: Rule, actual: Readings, reference: Series) -> None:
-        if problem := flaw(actual, name):
+        problem = flaw(actual, name)
+        if problem:
             self.problems.append(problem)
         series = actual.get(name) or Series(name)
-        failed = _not_finite(series)
+        parts = series.split_by_rank()
+        failed = {rank: _not_finite(part) for rank, part in parts.items()}
         if series.points and series.is_scalar != reference.is_scalar:
-            run, base = ("a scalar", "a curve") if series.is_scalar else ("a curve", "a scalar")
-            self.problems.append(f"{name} is {run} in the run, but {base} in the baseline")
+            self.problems.append(f"{name} is {series.shape} in the run, but {reference.shape} in the baseline")
         elif series.points:
-            failed += self._match_steps(series, reference) + self._match_values(rule, series, reference)
-        self.curves += curve(name, series, reference, failed)
+            unpaired = self._match_steps(series, reference)
+            for rank, part in parts.items():
+                failed[rank] += unpaired + self._match_values(rule, part, rank, reference)
+        self.curves += curves(name, series, reference, failed)
 
     def _match_steps(self, series: Series, reference: Series) -> list[Step]:
-        if missing := [step for step in reference.steps if step not in series.points]:
+        missing = [step for step in reference.steps if step not in series.points]
+        if missing:
             self.problems.append(f"{series.name} is missing{_at_steps(missing)}")
-        if extra := [step for step in series.steps if step not in reference.points]:
+        extra = [step for step in series.steps if step not in reference.points]
+        if extra:
             self.problems.append(f"{series.name} has no baseline{_at_steps(extra)}")
         return missing + extra
 
-    def _match_values(self, rule: Rule, series: Series, reference: Series) -> list[Step]:
+    def _match_values(self, rule: Rule, series: Series, rank: int | None, reference: Series) -> list[Step]:
         failed = []
-        for step in reference.steps[-(rule.last or 0) :]:
+        steps = reference.steps[-rule.last :] if rule.last else reference.steps
+        for step in steps:
             expected = reference.points[step][0]
             for value in series.points.get(step, []):
                 self.compared += 1
-                allowed = rule.allows(value, expected)
-                if step is None or not allowed:
-                    gap = f"{value / expected:.1%}" if step is None and expected > 0 else f"{value - expected:+.4g}"
-                    line = f"{series.name}{_at_steps([step])} is {value:.10g}, baseline {expected:.10g} ({gap})"
-                    if step is None and allowed:
-                        self.scalars.append(line)
-                    elif not allowed:
-                        self.differences.append(line)
-                        failed.append(step)
+                if not rule.allows(value, expected):
+                    self.differences.append(_describe(series.name, step, rank, value, expected))
+                    failed.append(step)
+                elif step is None:
+                    self.scalars.append(_describe(series.name, step, rank, value, expected))
         self.failed_steps.update(step for step in failed if step is not None)
+        if failed and rank is not None:
+            self.failed_ranks.add(rank)
         return failed
 
+    @property
+    def failed(self) -> bool:
+        return bool(self.problems or self.differences)
+
     def message(self) -> str:
-        if not self.problems and not self.differences:
-            return "; ".join([f"{self.compared} of {self.compared} values pass", *self.scalars[:3]])
-        parts = self.problems[:3]
+        if not self.failed:
+            return "; ".join([f"{self.compared} of {self.compared} values pass", *self.scalars[:MAX_IN_MESSAGE]])
+        parts = self.problems[:MAX_IN_MESSAGE]
         if self.differences:
-            where = _at_steps([*sorted(self.failed_steps)]) if self.failed_steps else f": {self.differences[0]}"
+            if self.failed_steps:
+                where = _at_steps([*sorted(self.failed_steps)]) + _on_ranks([*sorted(self.failed_ranks)])
+            else:
+                where = f": {self.differences[0]}"
             parts.append(f"{len(self.differences)} of {self.compared} values fail{where}")
         return "; ".join(parts)
 
 
+def _blank_columns(baseline: Readings, actual: Readings) -> list[str]:
+    """The columns of a CSV baseline that are only a heading, as one for remarks often is.
+
+    If the run has numbers under that heading, the baseline has lost its own, so the column is not counted here.
+    """
+    if baseline.is_json or not any(series.points for series in baseline.series.values()):
+        return []
+    blank = []
+    for series in baseline.series.values():
+        in_run = actual.get(series.name)
+        if not series.points and not series.fault and not (in_run and in_run.points):
+            blank.append(series.name)
+    return blank
+
+
 def compare(gate: Gate, actual: Readings, baseline: Readings) -> Case:
     """The gate's verdict. Raises ``InputError`` for an unusable baseline, and for numbers that cannot be read."""
-    rules = choose_rules(gate, baseline)
+    rules = choose_rules(gate, baseline, remarks=_blank_columns(baseline, actual))
     tally = Tally()
     for name, rule in rules.items():
         tally.add(name, rule, actual, _reference(baseline, name))
-    listed = [*tally.problems[3:], *tally.differences]
-    lines = [tally.message(), *(f"  {line}" for line in listed[:MAX_LISTED])]
+    message = tally.message()
+    listed = [*tally.problems[MAX_IN_MESSAGE:], *tally.differences]
+    lines = [message, *(f"  {line}" for line in listed[:MAX_LISTED])]
     if len(listed) > MAX_LISTED:
         lines.append(f"  and {len(listed) - MAX_LISTED} more")
     for rule in dict.fromkeys(rules.values()):
         lines.append(f"rule for {some(name for name in rules if rules[name] == rule)}: {rule}")
-    if not (gate.metric or gate.columns) and (others := [name for name in baseline.names if name not in rules]):
-        lines.append(f"not checked: {some(others)}")
+    unchecked = [name for name in baseline.names if name not in rules]
+    if unchecked and not gate.names:
+        lines.append(f"not checked: {some(unchecked)}")
     lines += [f"actual: {actual.source}", f"baseline: {baseline.source}"]
-    return Case(
-        gate.name, "failed" if listed or tally.problems else "passed", lines[0], "\n".join(lines), curves=tally.curves
-    )
+    return Case(gate.name, "failed" if tally.failed else "passed", message, "\n".join(lines), curves=tally.curves)

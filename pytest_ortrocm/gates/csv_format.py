@@ -8,6 +8,7 @@ from itertools import islice
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.gates import notation
 from pytest_ortrocm.gates.series import STEP_NAMES, Readings, Step, fold
+from pytest_ortrocm.spec.fields import at
 from pytest_ortrocm.words import some
 
 DELIMITERS = ",;\t|"
@@ -63,7 +64,8 @@ def parse(text: str, source: str) -> Readings:
     delimiter, table = _table(text)
     if not table:
         return readings
-    (header_line, header), *rows = table
+    header_line, header = table[0]
+    rows = table[1:]
     _check_header(header_line, header, len(rows))
     step_column = _step_column(header)
     columns = {index: readings.open(name) for index, name in enumerate(header) if name and index != step_column}
@@ -73,15 +75,13 @@ def parse(text: str, source: str) -> Readings:
         if cells == header:
             continue
         if len(cells) > len(header):
-            hint = "; with decimal commas, separate the cells with semicolons" * (delimiter == ",")
+            hint = "; with decimal commas, separate the cells with semicolons" if delimiter == "," else ""
             raise InputError(f"line {line}: {len(cells)} cells under {len(header)} column names{hint}")
         cells += [""] * (len(header) - len(cells))
         step: Step = None
         if step_column is not None and cells[step_column]:
-            try:
+            with at(f"line {line}"):
                 step = notation.read_step(cells[step_column], mark)
-            except InputError as error:
-                raise InputError(f"line {line}: {error}") from None
         for index, series in columns.items():
             try:
                 if cells[index]:

@@ -10,9 +10,13 @@ from pytest_ortrocm.spec.fields import at
 
 
 def read(path: Path) -> Readings:
+    return parse(read_source(path), str(path))
+
+
+def read_source(path: Path) -> str:
     if path.suffix.lower() in (".xls", ".xlsx", ".ods"):
         raise InputError(f"{path}: a workbook cannot be read; save it as CSV")
-    return parse(read_text(path, fallback="cp1252"), str(path))
+    return read_text(path, fallback="cp1252")
 
 
 def parse(text: str, source: str) -> Readings:

@@ -55,7 +55,8 @@ def _add_curves(readings: Readings, rows: list[Any], list_name: str) -> None:
     for index, row in enumerate(rows):
         place = f"{list_name}[{index}]"
         with at(place):
-            if (key := _step_key(row)) is None:
+            key = _step_key(row)
+            if key is None:
                 raise InputError("expected an object with the key 'step'")
             step = notation.read_step(_spelling(row.pop(key)))
         for name, value in _leaves(row):

@@ -1,14 +1,15 @@
 """A suite's gates, judged after it ran: one case for each."""
 
-import math
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.gates import baselines, formats, notation
-from pytest_ortrocm.gates.comparison import compare, curve, flaw
+from pytest_ortrocm.gates.actual import Snapshot, read_actual, shared_files, snapshot
+from pytest_ortrocm.gates.comparison import compare, curves, flaw
 from pytest_ortrocm.gates.metrics import read_metrics
 from pytest_ortrocm.gates.rules import choose_rules
 from pytest_ortrocm.gates.series import Readings
@@ -17,59 +18,67 @@ from pytest_ortrocm.spec.fields import at
 from pytest_ortrocm.spec.gate import Gate
 from pytest_ortrocm.words import some
 
+__all__ = ["Judgement", "Snapshot", "judge", "shared_files", "snapshot"]
+
 NO_BASELINE = "no baseline at"
-CLOCK_TICK = 0.02  # file times come from a coarser clock than time.time()
+FOLDED = "under --rocm-fold, baselines are neither read nor written"
+
+
+@dataclass
+class Judgement:
+    """What came of a suite's gates."""
+
+    cases: list[Case]  # one for each gate, in their order
+    notes: list[str]  # for the run's summary: the gates that compared nothing, and why
+
+    def __iter__(self) -> Iterator[Case]:
+        return iter(self.cases)
 
 
 def judge(
     gates: Sequence[Gate],
     output_dir: Path,
     *,
-    started: float,
+    before: Snapshot | None = None,
+    started: float | None = None,
     otherwise_passed: bool,
     update: bool,
     strict: bool,
     protect_existing: Collection[str] = (),
-) -> list[Case]:
+    skip_baselines: Collection[str] = (),
+) -> Judgement:
     """Judge every gate, or with ``update`` record its baseline. Bad files fail the gates that use them.
 
-    ``started`` is when the suite began, in seconds since the epoch. The gates named in ``protect_existing`` belong
-    to an emulated run, and may only write a baseline that does not exist yet.
+    The gates named in ``protect_existing`` belong to an emulated run, and may only write a baseline that does not
+    exist yet. Those in ``skip_baselines`` belong to a folded run, and are skipped unless their numbers are unsound.
     """
+    if before is None:
+        assert started is not None
+        before = Snapshot(started)
     metrics = cache(lambda: read_metrics(output_dir))
     cases: dict[str, Case] = {}
     to_record: dict[Path, list[baselines.Run]] = {}
     for gate in gates:
         try:
-            actual = metrics() if gate.actual is None else _read_actual(Path(gate.actual), output_dir, started)
-            if gate.expected is not None:
-                cases[gate.name] = compare(gate, actual, _constant(gate, gate.expected, actual))
+            actual = metrics() if gate.actual is None else read_actual(Path(gate.actual), output_dir, before)
+            if gate.name in skip_baselines:
+                case = _without_baseline(gate, actual, "skipped", FOLDED)
+            elif gate.expected is not None:
+                case = compare(gate, actual, _constant(gate, gate.expected, actual))
             elif update:
-                cases[gate.name] = _alone(gate, actual, "passed", f"recorded {gate.baseline}")
+                case = _without_baseline(gate, actual, "passed", f"recorded {gate.baseline}")
                 to_record.setdefault(Path(os.path.realpath(gate.baseline)), []).append((gate, actual))
             elif os.path.exists(gate.baseline):
-                cases[gate.name] = compare(gate, actual, formats.read(Path(gate.baseline)))
+                case = compare(gate, actual, formats.read(Path(gate.baseline)))
             else:
                 advice = f"{NO_BASELINE} {gate.baseline}; record one with --rocm-update-baselines"
-                cases[gate.name] = _alone(gate, actual, "failed" if strict else "skipped", advice)
+                case = _without_baseline(gate, actual, "failed" if strict else "skipped", advice)
         except InputError as error:
-            cases[gate.name] = Case(gate.name, "failed", str(error), str(error))
-    if to_record:
-        _record(to_record, cases, otherwise_passed, protect_existing)
-    return [cases[gate.name] for gate in gates]
-
-
-def _read_actual(path: Path, output_dir: Path, started: float) -> Readings:
-    try:
-        modified = path.stat().st_mtime
-    except OSError as error:
-        raise InputError(f"{path}: the suite did not write this file: {error.strerror}") from None
-    if not path.is_file():
-        raise InputError(f"{path}: not a file")
-    earliest = math.floor(started) if modified.is_integer() else started - CLOCK_TICK
-    if modified < earliest and not path.resolve().is_relative_to(output_dir.resolve()):
-        raise InputError(f"{path}: stale: written {started - modified:.1f} s before the suite began")
-    return formats.read(path)
+            case = Case(gate.name, "failed", str(error), str(error))
+        cases[gate.name] = case
+    notes = [f"skipped the gate {name}: {case.message}" for name, case in cases.items() if case.outcome == "skipped"]
+    _record(to_record, cases, otherwise_passed, protect_existing)
+    return Judgement(list(cases.values()), notes)
 
 
 def _constant(gate: Gate, expected: str, actual: Readings) -> Readings:
@@ -79,20 +88,21 @@ def _constant(gate: Gate, expected: str, actual: Readings) -> Readings:
     names = list(choose_rules(gate, actual))
     if len(names) > 1:
         raise InputError(f"{actual.source}: holds {some(names)}; say with 'key' which one is expected to be {expected}")
-    baseline = Readings(f"expected = {expected}")
     series = actual.get(names[0])
-    baseline.open(names[0]).points = {step: [value] for step in (series.points if series else None) or [None]}
+    steps = series.steps if series and series.points else [None]
+    baseline = Readings(f"expected = {expected}")
+    baseline.open(names[0]).points = {step: [value] for step in steps}
     return baseline
 
 
-def _alone(gate: Gate, actual: Readings, outcome: Outcome, message: str) -> Case:
+def _without_baseline(gate: Gate, actual: Readings, outcome: Outcome, message: str) -> Case:
     """The case of a gate that has nothing to compare with. Numbers that could never pass still fail it."""
-    case = Case(gate.name, outcome, message, message)
     names = choose_rules(gate, actual)
-    case.curves = [drawn for name in names for drawn in curve(name, actual.get(name), None)]
-    if flaws := [problem for name in names if (problem := flaw(actual, name))]:
-        case.outcome, case.message, case.detail = "failed", flaws[0], "\n".join(flaws)
-    return case
+    drawn = [curve for name in names for curve in curves(name, actual.get(name), None, {})]
+    flaws = list(filter(None, (flaw(actual, name) for name in names)))
+    if flaws:
+        return Case(gate.name, "failed", flaws[0], "\n".join(flaws), curves=drawn)
+    return Case(gate.name, outcome, message, message, curves=drawn)
 
 
 def _record(
@@ -101,25 +111,24 @@ def _record(
     """Write the files only if the suite and all its gates are sound, so that baselines come from one good run."""
 
     def overrule(runs: list[baselines.Run], outcome: Outcome, message: str) -> None:
-        for case in (cases[gate.name] for gate, _ in runs):
+        for gate, _ in runs:
+            case = cases[gate.name]
             if case.outcome == "passed":
-                case.outcome, case.message, case.detail = outcome, message, message
+                case.outcome = outcome
+                case.message = case.detail = message
 
-    def failed_gates() -> list[str]:
-        return [name for name, case in cases.items() if case.outcome == "failed"]
+    def what_failed() -> str:
+        if not suite_passed:
+            return "the suite"
+        return some(f"gate {name!r}" for name, case in cases.items() if case.outcome == "failed")
 
-    if suite_passed and not failed_gates():
+    if not what_failed():
         for path, runs in files.items():
             try:
-                if os.path.exists(path) and any(gate.name in protected for gate, _ in runs):
-                    raise InputError(
-                        f"{path} was not overwritten: this run is emulated, and the file may be a real GPU's "
-                        "baseline. Put {sku} in its path, or delete the file"
-                    )
-                baselines.draft(path, runs)
+                _check_can_record(path, runs, protected)
             except InputError as error:
                 overrule(runs, "failed", str(error))
-    culprit = "the suite" if not suite_passed else some(f"gate {name!r}" for name in failed_gates())
+    culprit = what_failed()
     for path, runs in files.items():
         if culprit:
             overrule(runs, "skipped", f"{path} was not written, because {culprit} did not pass")
@@ -128,3 +137,12 @@ def _record(
             baselines.write(path, runs)
         except InputError as error:
             overrule(runs, "failed", str(error))
+
+
+def _check_can_record(path: Path, runs: list[baselines.Run], protected: Collection[str]) -> None:
+    if os.path.exists(path) and any(gate.name in protected for gate, _ in runs):
+        raise InputError(
+            f"{path} was not overwritten: this run is emulated, and the file may be a real GPU's "
+            "baseline. Put {sku} in its path, or delete the file"
+        )
+    baselines.draft(path, runs)

@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.files import read_text
-from pytest_ortrocm.gates.series import STEP_NAMES, Readings, Step, fold
+from pytest_ortrocm.gates.series import STEP_NAMES, Readings, Series, fold
 from pytest_ortrocm.words import some
 
 FOLDER = "metrics"
@@ -28,10 +28,12 @@ def record(name: str, value: float, step: int | None = None) -> None:
         raise ValueError(f"record_metric: {name!r:.80} cannot be a metric's name")
     value = _number(value, f"the value of {name!r}")
     if step is not None:
-        if not (whole := _number(step, f"the step of {name!r}")).is_integer():
+        whole = _number(step, f"the step of {name!r}")
+        if not whole.is_integer():
             raise ValueError(f"record_metric: the step of {name!r} must be a whole number, not {step!r}")
         step = int(whole)
-    if output_dir := os.environ.get("ORTROCM_OUTPUT_DIR"):
+    output_dir = os.environ.get("ORTROCM_OUTPUT_DIR")
+    if output_dir:
         folder = Path(output_dir, FOLDER)
         folder.mkdir(parents=True, exist_ok=True)
         # One unbuffered append: it survives a crash, and does not mix with those of the rank's subprocesses.
@@ -42,18 +44,25 @@ def record(name: str, value: float, step: int | None = None) -> None:
 def read_metrics(output_dir: Path) -> Readings:
     """What all ranks recorded. Ranks that record a metric must cover the same steps, or one could stop unseen."""
     readings = Readings("the recorded metrics")
-    covered: dict[tuple[str, str], set[Step]] = {}
     for path in sorted((output_dir / FOLDER).glob("rank-*.jsonl")):
-        rank = path.stem.replace("-", " ")
         for number, line in enumerate(read_text(path).splitlines(), 1):
             try:
-                name, step, value = json.loads(line)
-                readings.open(name).add(step if step is None else int(step), float(value), rank)
+                _add_record(readings, int(path.stem.removeprefix("rank-")), line)
             except (ValueError, TypeError, AttributeError):
                 raise InputError(f"{path}: line {number}: the record is damaged") from None
-            covered.setdefault((rank, fold(name)), set()).add(step)
-    for (rank, name), steps in covered.items():
-        series = readings.series[name]
-        if missing := [step for step in series.steps if step not in steps]:
-            series.spoil(f"{rank} lacks steps of {series.name} that another rank has: {some(missing)}")
+    for series in readings.series.values():
+        for rank, own in sorted(series.by_rank.items()):
+            missing = [step for step in series.steps if step not in own.points]
+            if missing:
+                series.spoil(f"rank {rank} lacks steps of {series.name} that another rank has: {some(missing)}")
     return readings
+
+
+def _add_record(readings: Readings, rank: int, line: str) -> None:
+    name, step, value = json.loads(line)
+    if step is not None:
+        step = int(step)
+    series = readings.open(name)
+    own = series.by_rank.setdefault(rank, Series(series.name))
+    series.add(step, float(value), f"rank {rank}")
+    own.add(step, float(value), f"rank {rank}")

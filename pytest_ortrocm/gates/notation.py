@@ -37,14 +37,16 @@ def is_words(cell: str) -> bool:
 def decimal_mark(cells: Iterable[str], usual: str) -> str:
     """The mark of the first cell that can be read in one way only, or else the usual one."""
     for cell in cells:
-        if len(marks := [mark for mark in ".," if _read(cell, mark) is not None]) == 1:
+        marks = [mark for mark in ".," if _read(cell, mark) is not None]
+        if len(marks) == 1:
             return marks[0]
     return usual
 
 
 def read_value(cell: str, mark: str = ".") -> float:
     other = OTHER_MARK[mark]
-    value, other_value = _read(cell, mark), _read(cell, other)
+    value = _read(cell, mark)
+    other_value = _read(cell, other)
     if value is None and other_value is None:
         raise InputError(f"{cell!r:.40} is not a number")
     if value is None:
@@ -56,6 +58,7 @@ def read_value(cell: str, mark: str = ".") -> float:
 
 
 def read_step(cell: str, mark: str = ".") -> int:
-    if (value := _read(cell, mark)) is None or not value.is_integer():
+    value = _read(cell, mark)
+    if value is None or not value.is_integer():
         raise InputError(f"the step {cell!r:.40} is not a whole number")
     return int(value)

@@ -1,6 +1,7 @@
 """How far a value may be from its baseline, and which rule applies to which column."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from decimal import Decimal
 
@@ -9,8 +10,14 @@ from pytest_ortrocm.gates.series import Readings
 from pytest_ortrocm.spec.gate import Gate
 
 
+class NeedsDirection(InputError):
+    """A scalar has no usual rule, so the user must say which way is worse."""
+
+
 @dataclass(frozen=True)
 class Rule:
+    """The test that each value of one column must pass."""
+
     direction: str
     abs_tol: float = 0
     rel_tol: float = 0
@@ -25,17 +32,23 @@ class Rule:
         rise = Decimal(repr(value)) - reference
         excess = {"at_most": rise, "at_least": -rise, "within": abs(rise)}[self.direction]
         slack = max(Decimal(repr(self.abs_tol)), Decimal(repr(self.rel_tol)) * abs(reference))
-        return excess <= 0 or (excess < slack if self.limit_fails else excess <= slack)
+        if excess <= 0:
+            return True
+        return excess < slack if self.limit_fails else excess <= slack
 
     def __str__(self) -> str:
-        amounts = [f"{self.abs_tol:g}"] * bool(self.abs_tol) + [f"{self.rel_tol * 100:g}%"] * bool(self.rel_tol)
+        amounts = []
+        if self.abs_tol:
+            amounts.append(f"{self.abs_tol:g}")
+        if self.rel_tol:
+            amounts.append(f"{self.rel_tol * 100:g}%")
         slack = " or ".join(amounts) or "0"
         limit = {
             "at_most": f"at most the baseline + {slack}",
             "at_least": f"at least the baseline - {slack}",
             "within": f"within {slack} of the baseline",
         }[self.direction]
-        return limit + f", at the last {self.last} steps" * bool(self.last)
+        return f"{limit}, at the last {self.last} steps" if self.last else limit
 
 
 # ONNX Runtime's rules, from orttraining/tools/ci_test.
@@ -60,25 +73,31 @@ def _usual_rule(name: str, baseline: Readings) -> Rule:
     for known, rule in SCALARS.items():
         if baseline.get(known) is series:
             return rule
-    raise InputError(f"{baseline.source}: give a direction for {name}: is it at_most, at_least or within its baseline?")
+    raise NeedsDirection(f"{baseline.source}: give a direction for {name}: at_most, at_least or within its baseline")
 
 
-def choose_rules(gate: Gate, baseline: Readings) -> dict[str, Rule]:
-    """The names that the gate checks, each with its rule."""
-    names = [gate.metric] if gate.metric else list(gate.columns)
+def _throughputs(baseline: Readings) -> dict[str, Rule]:
+    """The baseline's scalars that have a usual rule."""
+    rules = {}
+    for name, rule in SCALARS.items():
+        series = baseline.get(name)
+        if series and (series.is_scalar or not series.points):
+            rules[series.name] = rule
+    return rules
+
+
+def choose_rules(gate: Gate, baseline: Readings, remarks: Collection[str] = ()) -> dict[str, Rule]:
+    """The names that the gate checks, each with its rule. ``remarks`` are checked only if the gate names them."""
+    names = list(gate.names)
     beside: dict[str, Rule] = {}
     if not names:
-        known = {
-            found.name: rule
-            for name, rule in SCALARS.items()
-            if (found := baseline.get(name)) and (found.is_scalar or not found.points)
-        }
-        everything = [series for series in baseline.series.values() if not series.is_label]
-        if curves := [series.name for series in everything if not series.is_scalar]:
+        numeric = [series for series in baseline.series.values() if not series.is_label and series.name not in remarks]
+        names = [series.name for series in numeric if not series.is_scalar]
+        if names:
             # A throughput beside a loss curve must not be held to the curve's direction.
-            names, beside = curves, known
+            beside = _throughputs(baseline)
         else:
-            names = list(known) or [series.name for series in everything]
+            names = list(_throughputs(baseline)) or [series.name for series in numeric]
     if not names:
         raise InputError(f"{baseline.source}: holds no numbers")
     own = Rule(gate.direction) if gate.direction else None

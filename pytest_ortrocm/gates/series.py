@@ -20,6 +20,7 @@ class Series:
     points: dict[Step, list[float]] = field(default_factory=dict)
     fault: str = ""  # where and why it could not be read, which matters only to a gate that checks it
     has_words: bool = False
+    by_rank: dict[int, "Series"] = field(default_factory=dict)  # of a recorded metric: each rank's own values
 
     @property
     def is_label(self) -> bool:
@@ -31,6 +32,10 @@ class Series:
         return None in self.points
 
     @property
+    def shape(self) -> str:
+        return "a scalar" if self.is_scalar else "a curve"
+
+    @property
     def steps(self) -> list[Step]:
         return sorted(self.points, key=lambda step: step or 0)
 
@@ -40,7 +45,14 @@ class Series:
         else:
             self.points.setdefault(step, []).append(value)
 
+    def split_by_rank(self) -> dict[int | None, "Series"]:
+        """Each rank's values if several ranks recorded some, and otherwise all the values, under None."""
+        if len(self.by_rank) < 2:
+            return {None: self}
+        return {rank: self.by_rank[rank] for rank in sorted(self.by_rank)}
+
     def spoil(self, fault: str) -> None:
+        """Note why the series cannot be used. The first reason is kept."""
         self.fault = self.fault or fault
 
 

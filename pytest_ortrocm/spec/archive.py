@@ -9,6 +9,8 @@ from pytest_ortrocm.spec import fields
 
 @dataclass(frozen=True)
 class Archive:
+    """Where an archive comes from, and the digest that it must have."""
+
     name: str
     url: str = field(repr=False)  # may hold a token
     sha256: str  # in lower case
@@ -23,13 +25,15 @@ def _url(value: object) -> str:
 
 
 def _digest(value: object) -> str:
-    if not re.fullmatch("[0-9a-f]{64}", digest := fields.word(value).lower()):
+    digest = fields.word(value).lower()
+    if not re.fullmatch("[0-9a-f]{64}", digest):
         raise fields.expected("64 hexadecimal digits, as sha256sum prints them", value)
     return digest
 
 
 def _size(value: object) -> float:
-    if (size := fields.number(value)) <= 0:
+    size = fields.number(value)
+    if size <= 0:
         raise fields.expected("a number above 0", value)
     return size
 

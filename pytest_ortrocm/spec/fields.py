@@ -53,7 +53,8 @@ def text(value: object) -> str:
 
 def word(value: object) -> str:
     """A string that is not blank, without the spaces around it."""
-    if not (stripped := text(value).strip()):
+    stripped = text(value).strip()
+    if not stripped:
         raise expected("a string that is not empty", value)
     return stripped
 
@@ -88,7 +89,8 @@ def whole(least: int, most: int, *words: str) -> Check:
 
 def one_of(*choices: str) -> Callable[[object], str]:
     def check(value: object) -> str:
-        if (choice := word(value)) not in choices:
+        choice = word(value)
+        if choice not in choices:
             raise InputError(f"unknown value {choice!r}{suggest(choice, choices)}")
         return choice
 

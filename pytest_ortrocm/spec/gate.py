@@ -10,6 +10,8 @@ DIRECTIONS = ("at_most", "at_least", "within")
 
 @dataclass(frozen=True)
 class Gate:
+    """A manifest's ``[suites.NAME.gates.NAME]``, checked."""
+
     name: str
     actual: str | None = None  # a CSV or JSON file that the suite writes; or else
     metric: str | None = None  # a name that it passes to record_metric
@@ -21,15 +23,22 @@ class Gate:
     rel_tol: float | None = None
     last: int | None = None  # compare only this many points at the end of a curve
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The metric, columns or keys that the gate names. It names none if it checks the whole baseline."""
+        return (self.metric,) if self.metric else self.columns
+
 
 def tolerance(value: object) -> float:
-    if (number := fields.number(value)) < 0:
+    number = fields.number(value)
+    if number < 0:
         raise fields.expected("a number that is 0 or more", value)
     return number
 
 
 def share(value: object) -> float:
-    if (number := tolerance(value)) >= 1:
+    number = tolerance(value)
+    if number >= 1:
         raise fields.expected("a share below 1 (0.02 allows 2%)", value)
     return number
 
@@ -53,7 +62,8 @@ def read_gate(name: str, table: object) -> Gate:
     for first, second in (("actual", "metric"), ("baseline", "expected")):
         if (first in keys) == (second in keys):
             raise InputError(f"needs exactly one of the keys {first!r} and {second!r}")
-    if len(choosers := [key for key in ("metric", "columns", "key") if key in keys]) > 1:
+    choosers = [key for key in ("metric", "columns", "key") if key in keys]
+    if len(choosers) > 1:
         raise InputError(f"the keys {choosers[0]!r} and {choosers[1]!r} both say what to check; keep one")
     if keys.get("columns") == ():
         raise InputError("key 'columns': the list is empty; leave the key out to check every column")

@@ -54,24 +54,33 @@ class Variables:
         """
 
         def expand(token: re.Match[str]) -> str:
-            if not (name := token[1]):
-                return token[0][0]
-            leads = token.start() == 0 or (reader is not None and template[token.start() - 1] == "=")
-            if name in self.built_in:
-                return self.built_in[name]
-            if name in self.given:
-                value, base = self.given[name], self.shell
-                is_path = reader is None or _is_path(value, base)
-            else:
-                value, base = self.text(self.defaults[name], reader if leads else self.shell), self.home
-                is_path = value.startswith(("./", "../"))
-            if not value:
-                raise EmptyVar(name)
-            if leads and value.startswith("~/"):
-                return os.path.expanduser(value)
-            return os.path.join(base, value) if leads and is_path and base != reader else value
+            name = token[1]
+            if not name:
+                return token[0][0]  # a doubled brace stands for one
+            follows_equals = reader is not None and template[: token.start()].endswith("=")
+            return self._value(name, reader, starts_path=token.start() == 0 or follows_equals)
 
         return _TOKEN.sub(expand, template)
+
+    def _value(self, name: str, reader: Path | None, *, starts_path: bool) -> str:
+        """A var's value. ``starts_path`` says that it stands where a path could begin."""
+        if name in self.built_in:
+            return self.built_in[name]
+        if name in self.given:
+            base = self.shell
+            value = self.given[name]
+            is_path = reader is None or _is_path(value, base)
+        else:
+            base = self.home
+            value = self.text(self.defaults[name], reader if starts_path else self.shell)
+            is_path = value.startswith(("./", "../"))
+        if not value:
+            raise EmptyVar(name)
+        if starts_path and value.startswith("~/"):
+            return os.path.expanduser(value)
+        if starts_path and is_path and base != reader:
+            return os.path.join(base, value)
+        return value
 
 
 def _is_path(value: str, base: Path) -> bool:

@@ -168,3 +168,29 @@ def test_a_list_without_steps_is_not_passed_over(compare, losses):
     code, output = compare(text, text)
     assert (code, "key 'loss': a list without steps is no curve" in output) == (2, True)
     assert compare(text, text, "--key=samples_per_second")[0] == 0
+
+
+@pytest.mark.parametrize("baseline", ["step,loss,Remarks\n0,1,\n5,1,\n", "step;Remarks;loss\n0;;1\n5; ;1\n"])
+def test_an_empty_column_is_left_out_unless_it_should_hold_numbers(compare, baseline):
+    code, output = compare("step,loss\n0,1\n5,1\n", baseline)
+    assert (code, "2 of 2 values pass" in output, "not checked: Remarks" in output) == (0, True, True)
+    assert compare(baseline, baseline)[0] == 0
+    assert compare("step,loss\n0,1\n5,2\n", baseline)[0] == 1
+    assert compare(baseline, baseline, "--column=remarks")[0] == 2
+    code, output = compare("step,loss,remarks\n0,1,7\n5,1,7\n", baseline)
+    assert (code, "unusable baseline: no values of Remarks" in output) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "says"),
+    [
+        (["--rel-tol=5"], "--rel-tol: expected a share below 1"),
+        (["--abs-tol=nan"], "--abs-tol: expected a number"),
+        (["--last=0"], "--last: expected a whole number"),
+        (["--key="], "--key: expected a string that is not empty"),
+        ([], "use --direction"),
+    ],
+)
+def test_an_error_names_the_option(compare, options, says):
+    code, output = compare('{"speed": 1}', '{"speed": 1}', *options)
+    assert (code, says in output) == (2, True), output

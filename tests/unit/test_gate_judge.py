@@ -12,7 +12,7 @@ import pytest
 
 from pytest_ortrocm import record_metric
 from pytest_ortrocm.gates import formats
-from pytest_ortrocm.gates.judge import judge
+from pytest_ortrocm.gates.judge import judge, shared_files, snapshot
 from pytest_ortrocm.spec.gate import read_gate
 
 OUT = Path("out")
@@ -25,7 +25,11 @@ def gate(name, **keys):
 
 
 def judged(*gates, **options):
-    defaults = {"started": time.time() - 60, "otherwise_passed": True, "update": False, "strict": False}
+    return judgement(*gates, **options).cases
+
+
+def judgement(*gates, **options):
+    defaults = {"before": snapshot([]), "otherwise_passed": True, "update": False, "strict": False}
     return judge(gates, OUT, **defaults | options)
 
 
@@ -118,12 +122,75 @@ def test_expected_needs_to_know_which_key(train):
     assert (vague.outcome, "say with 'key'" in vague.message, exact.outcome) == ("failed", True, "passed")
 
 
-@pytest.mark.parametrize(("name", "age", "outcome"), [("a", 0, "passed"), ("a", 90, "failed"), ("out/a", 90, "passed")])
-def test_a_file_from_an_earlier_run_is_stale(train, name, age, outcome):
+@pytest.mark.parametrize(
+    ("command", "outcome", "says"),
+    [
+        ("true", "failed", "stale"),
+        ("chmod 600 loss.csv; ln loss.csv other.csv; : >> loss.csv", "failed", "stale"),
+        ("cp base.csv loss.csv", "passed", "2 of 2"),
+        ("cp base.csv new.csv; mv new.csv loss.csv", "passed", "2 of 2"),
+        ("cat base.csv >> loss.csv", "passed", "2 of 2"),
+        ("echo 2,1 >> loss.csv", "failed", "only that part has loss (steps 1)"),
+        ("head -n 1 base.csv >> loss.csv", "failed", "only that part has loss (steps 1, 2)"),
+        ("ln -sf base.csv loss.csv", "failed", "stale"),
+        ("cp -p base.csv out/a.csv; ln -sf out/a.csv loss.csv", "passed", "2 of 2"),
+    ],
+)
+def test_a_gate_reads_only_what_was_written_since_the_snapshot(train, command, outcome, says):
     train()
-    Path(name).write_text("7\n")
-    os.utime(name, (time.time() - age,) * 2)
-    assert outcomes(gate("speed", actual=name, expected=7)) == [outcome]
+    for name in ("base.csv", "loss.csv"):
+        Path(name).write_text("step,loss\n1,2\n2,1\n")
+    os.utime("base.csv", (time.time() - 90,) * 2)
+    loss = gate("loss", actual="loss.csv", baseline="base.csv")
+    before = snapshot([loss])
+    subprocess.run(command, shell=True, check=True)
+    (case,) = judged(loss, before=before)
+    assert (case.outcome, says in case.message) == (outcome, True), case.message
+
+
+def test_a_new_file_counts_whatever_its_file_servers_clock_says(train):
+    speed = gate("speed", actual="a", expected=7)
+    before = snapshot([speed])
+    Path("a").write_text("7\n")
+    os.utime("a", (time.time() - 90,) * 2)
+    assert outcomes(speed, before=before) == ["passed"]
+
+
+def test_shared_files_are_the_real_paths_outside_the_output_folder(train):
+    train()
+    Path("link").symlink_to(".")
+    gates = [gate(name, actual=name, expected=1) for name in ("a.csv", "link/a.csv", "link/out/b.csv", "out/../c")]
+    assert shared_files([LOSS, *gates], OUT) == [os.path.realpath("a.csv"), os.path.realpath("c")]
+
+
+def test_each_rank_has_its_own_curve_and_the_one_that_is_off_is_named(train):
+    Path("base.csv").write_text("step,loss\n0,3\n1,2\n")
+    train(*([3, 9] if rank == 10 else [3, 2] for rank in range(11)))
+    (case,) = judged(LOSS)
+    assert case.message == "1 of 22 values fail at step 1 on rank 10"
+    assert "loss at step 1 on rank 10 is 9, baseline 2" in case.detail
+    good = [(rank, [(0, 3), (1, 2)], []) for rank in range(10)]
+    assert [(c.rank, c.actual, c.failed_steps) for c in case.curves] == [*good, (10, [(0, 3), (1, 9)], [1])]
+
+
+@pytest.mark.parametrize("update", [False, True])
+def test_a_folded_run_neither_reads_nor_writes_a_baseline(train, update):
+    Path("base.csv").write_text("not a baseline")
+    train([1])
+    result = judgement(LOSS, update=update, strict=True, skip_baselines=["loss"])
+    assert [case.outcome for case in result.cases] == ["skipped"]
+    assert result.notes == ["skipped the gate loss: under --rocm-fold, baselines are neither read nor written"]
+    assert Path("base.csv").read_text() == "not a baseline"
+    train([float("nan")])
+    assert outcomes(LOSS, update=update, skip_baselines=["loss"]) == ["failed"]
+
+
+def test_only_a_missing_baseline_is_noted(train):
+    train([1])
+    assert judgement(LOSS).notes == [
+        "skipped the gate loss: no baseline at base.csv; record one with --rocm-update-baselines"
+    ]
+    assert judgement(LOSS, strict=True).notes == judgement(LOSS, update=True, otherwise_passed=False).notes == []
 
 
 @pytest.mark.parametrize("name", ["new/shared.csv", "new/shared.json"])

@@ -1,19 +1,31 @@
 """Reading files as people save them, and writing files that are never seen half done."""
 
 import codecs
+import json
 import os
 import uuid
 from pathlib import Path
+from typing import Literal
 
 from pytest_ortrocm.errors import InputError
 
 MAX_TEXT_BYTES = 64 * 2**20
 
 
-def read_text(path: Path, fallback: str | None = None) -> str:
-    """The text of a UTF-8 or UTF-16 file, without its BOM and with ``\\n`` line ends.
+def _as_cp1252(error: UnicodeError) -> tuple[str, int]:
+    """A codec's error handler: bytes that are not UTF-8 mean what they do in a file that Excel or Notepad saved."""
+    if not isinstance(error, UnicodeDecodeError) or error.encoding != "utf-8":
+        raise error
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
 
-    ``fallback`` is the encoding to assume for any other bytes; without one they are an error.
+
+codecs.register_error("ortrocm-cp1252", _as_cp1252)
+
+
+def read_text(path: Path, fallback: Literal["cp1252"] | None = None) -> str:
+    """The text of a Unicode file, without its BOM and with ``\\n`` line ends.
+
+    ``fallback`` is the encoding of any bytes that are not UTF-8; without one they are an error.
     """
     try:
         with path.open("rb") as file:
@@ -22,14 +34,12 @@ def read_text(path: Path, fallback: str | None = None) -> str:
         raise InputError(f"{path}: {error.strerror}") from None
     if len(data) > MAX_TEXT_BYTES:
         raise InputError(f"{path}: larger than the limit of {MAX_TEXT_BYTES // 2**20} MiB")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        # detect_encoding goes by the BOM and by NUL bytes alone, so it serves any text, and never guesses.
+        text = data.decode(json.detect_encoding(data), f"ortrocm-{fallback}" if fallback else "strict")
     except UnicodeDecodeError as error:
-        if wide or fallback is None:
-            line = data.count(b"\n", 0, error.start) + 1
-            raise InputError(f"{path}: line {line}: not UTF-8 text; save the file as UTF-8") from None
-        text = data.decode(fallback, "replace")
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}: line {line}: not UTF-8 text; save the file as UTF-8") from None
     if "\0" in text:
         raise InputError(f"{path}: holds NUL bytes, so it is not UTF-8 text; save the file as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,13 +1,13 @@
-"""``ortrocm fetch``."""
+"""``ortrocm fetch``: fill the cache of test data ahead of a run."""
 
 import argparse
 import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 from pytest_ortrocm.arguments import assignment
 from pytest_ortrocm.data.cache import fetch
-from pytest_ortrocm.engine.suites import addressed
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.spec.manifest import read_manifest
 from pytest_ortrocm.spec.search import find_manifests
@@ -24,17 +24,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     manifests = []
     for path in args.paths or [Path()]:
-        if not (found := list(find_manifests(path)) if path.is_dir() else [path]):
+        found = list(find_manifests(path)) if path.is_dir() else [path]
+        if not found:
             raise InputError(f"{path.absolute()}: holds no suites.toml or *.suites.toml")
         manifests += [read_manifest(file.absolute()) for file in found]
     given = dict(args.rocm_var)
     check_declared(given, {name for manifest in manifests for name in manifest.vars})
     status = 0
     for manifest in manifests:
+        variables = manifest.variables(given, {}, Path.cwd())
         for name, archive in manifest.data.items():
             try:
-                archive = addressed(archive, manifest.variables(given, {}, Path.cwd()))
-                print(f"data.{name}: {fetch(archive, manifest.path.parent, _progress, threading.Event())}")
+                url = variables.text(archive.url, variables.home)
+                folder = fetch(replace(archive, url=url), manifest.path.parent, _progress, threading.Event())
+                print(f"data.{name}: {folder}")
             except EmptyVar as empty:
                 print(f"data.{name}: left out; set its var with --rocm-var {empty}=VALUE")
             except InputError as error:

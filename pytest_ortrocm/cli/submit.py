@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from pytest_ortrocm.errors import InputError
-from pytest_ortrocm.openpai.api import Job, Unreachable, portal
+from pytest_ortrocm.openpai.api import Job, portal
 from pytest_ortrocm.openpai.job import fill, secret_values
 from pytest_ortrocm.report.secrets import HIDDEN, redactor
 from pytest_ortrocm.spec.exclusions import DEFAULT_FILE, read_exclusions
+from pytest_ortrocm.web import Transient
 
 FINAL_STATES = ("SUCCEEDED", "FAILED", "STOPPED")  # the others are WAITING, RUNNING, STOPPING and UNKNOWN
 LOG_LINES = 50
@@ -52,7 +53,8 @@ def _variable(option: str, name: str) -> str:
 
 
 def _credential(option: str, name: str) -> str:
-    if not re.fullmatch(r"[!-~]+", value := _variable(option, name).strip()):
+    value = _variable(option, name).strip()
+    if not re.fullmatch(r"[!-~]+", value):
         raise InputError(f"{option}: {name} is empty, or holds spaces or characters that are not ASCII")
     return value
 
@@ -67,11 +69,16 @@ def _hider(token: str, values: Collection[str]) -> Callable[[str], str]:
 
 
 def _exclusions(paths: list[Path] | None) -> str:
-    entries = read_exclusions(paths or [path for path in [Path(DEFAULT_FILE)] if path.exists()]).entries
-    lines = [
-        f"  {each.pattern}" + f"  [{each.arch}]" * (each.arch != "*") + f"  # {each.reason}" * bool(each.reason)
-        for each in entries
-    ]
+    if not paths:
+        paths = [Path(DEFAULT_FILE)] if os.path.exists(DEFAULT_FILE) else []
+    lines = []
+    for entry in read_exclusions(paths).entries:
+        line = f"  {entry.pattern}"
+        if entry.arch != "*":
+            line += f"  [{entry.arch}]"
+        if entry.reason:
+            line += f"  # {entry.reason}"
+        lines.append(line)
     return "\n".join([f"Exclusions in force: {len(lines) or 'none'}", *lines])
 
 
@@ -85,14 +92,15 @@ def run(args: argparse.Namespace) -> int:
     if args.dry_run:
         print(text, end="")
         return 0
-    user, token = _credential("--user-env", args.user_env), _credential("--token-env", args.token_env)
+    user = _credential("--user-env", args.user_env)
+    token = _credential("--token-env", args.token_env)
     hide = _hider(token, [*values.values(), *secret_values(text)])
 
     def say(line: str) -> None:
         print(hide(line), flush=True)
 
     job = Job(url, user, args.name, token, args.timeout, say)
-    # CI systems cancel with the first. The second comes from a lost connection, unless nohup has it ignored.
+    # CI systems cancel with SIGTERM. SIGHUP comes from a lost connection, unless nohup has it ignored.
     numbers = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
     previous = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
     finished = None
@@ -107,28 +115,36 @@ def run(args: argparse.Namespace) -> int:
             _stop(job, say)
         for number, handler in previous.items():
             signal.signal(number, handler)
-    if finished is not None and finished["jobStatus"]["state"] == "FAILED":
+    if finished is None:
+        return 1
+    state = finished["jobStatus"]["state"]
+    if state == "FAILED":
         _show_logs(job, finished, say)
-    return int(finished is None or finished["jobStatus"]["state"] != "SUCCEEDED")
+    return 0 if state == "SUCCEEDED" else 1
 
 
 def _wait(job: Job, longest_pause: float, say: Callable[[str], None]) -> dict[str, Any] | None:
     """The finished job's description, or None at the deadline. An outage of the server is waited out."""
-    pause, last_news = 0.25, ""
+    pause = 0.25
+    last_news = ""
     while job.time_left:
         asked_pause = 0.0
         try:
-            if (description := job.status()) is None:
+            description = job.status()
+            if description is None:
                 raise InputError("the server does not know the job; does --user-env name the token's user?")
-            state, code = description["jobStatus"]["state"], description["jobStatus"].get("appExitCode")
+            state = description["jobStatus"]["state"]
             if state in FINAL_STATES:
-                say(f"Job {state}" + f" with exit code {code}" * bool(code))
+                code = description["jobStatus"].get("appExitCode")
+                say(f"Job {state} with exit code {code}" if code else f"Job {state}")
                 return description
             news = f"Job {state}"
-        except Unreachable as error:
-            news, asked_pause = f"{error}; still waiting", error.wait
+        except Transient as error:
+            news = f"{error}; still waiting"
+            asked_pause = error.wait
         if news != last_news:
-            say(last_news := news)
+            say(news)
+            last_news = news
         pause = min(pause * 2, longest_pause)
         time.sleep(min(max(pause, asked_pause), job.time_left))
     say("Timed out: the job did not finish before the deadline (--timeout)")

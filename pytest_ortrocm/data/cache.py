@@ -21,7 +21,8 @@ from pytest_ortrocm.spec.fields import at
 
 def folder(archive: Archive) -> Path:
     """Where the archive's content is, or will be."""
-    if not (cache := os.environ.get("ORTROCM_CACHE_DIR")):
+    cache = os.environ.get("ORTROCM_CACHE_DIR")
+    if not cache:
         cache = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "pytest-ortrocm")
     return Path(os.path.abspath(os.path.expanduser(cache)), "data", archive.sha256)
 
@@ -64,10 +65,12 @@ def _fill(target: Path, archive: Archive, base: Path, task: Task) -> None:
     content = scratch / uuid.uuid4().hex  # a name that no link in the archive can lead back in through
     content.mkdir(parents=True)
     try:
-        if (source := _local_file(archive.url, base)) is None:
+        source = _local_file(archive.url, base)
+        if source is None:
             source = scratch / "archive"
             download(archive.url, source, task)
-        if (digest := _sha256(source, task)) != archive.sha256:
+        digest = _sha256(source, task)
+        if digest != archive.sha256:
             raise InputError(f"wrong SHA-256: the manifest has {archive.sha256}, but the file has {digest}")
         unpack(source, content, task)
         content.rename(target)

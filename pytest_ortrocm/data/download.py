@@ -13,6 +13,7 @@ from pathlib import Path
 from pytest_ortrocm import web
 from pytest_ortrocm.data.task import Task
 from pytest_ortrocm.errors import InputError
+from pytest_ortrocm.web import Transient
 
 RETRY_PAUSES: tuple[float, ...] = (1, 2, 4)
 DEFAULT_TIMEOUT = "20"
@@ -20,12 +21,8 @@ BLOCK = 64 * 1024
 THREAD_NAME = "ortrocm-download"
 
 
-class Transient(Exception):
-    """A failure that another try may not meet."""
-
-    def __init__(self, cause: str, wait: float = 0) -> None:
-        super().__init__(cause)
-        self.wait = wait
+# What the downloading thread posts: the announced size, then blocks, then an error or None for the end.
+Message = int | bytes | Exception | None
 
 
 def is_url(text: str) -> bool:
@@ -42,7 +39,8 @@ def shown(url: str) -> str:
         return f"{scheme}://..."  # it could be a password with a slash in it
     host, *path = place.split("/")
     name = re.split("[;&]", path[-1])[0] if path else ""
-    return f"{scheme}://{host.rpartition('@')[2]}/{'.../' * (len(path) > 1)}{name}"
+    folders = ".../" if len(path) > 1 else ""
+    return f"{scheme}://{host.rpartition('@')[2]}/{folders}{name}"
 
 
 def download(url: str, path: Path, task: Task) -> None:
@@ -50,15 +48,10 @@ def download(url: str, path: Path, task: Task) -> None:
         raise InputError("only http:, https: and file: URLs, and plain paths, can be fetched")
     timeout = _timeout()
     task.say(f"downloading {shown(url)}")
-    for pause in (*RETRY_PAUSES, None):
-        try:
-            return _try_once(url, path, timeout, task)
-        except Transient as error:
-            if pause is None:
-                raise InputError(f"{error}; gave up after {len(RETRY_PAUSES) + 1} tries") from None
-            task.say(f"{error}; trying again in {max(pause, error.wait):g} s")
-            task.pause(max(pause, error.wait))
-    return None
+    try:
+        web.retry(lambda: _try_once(url, path, timeout, task), RETRY_PAUSES, task.say, sleep=task.pause)
+    except Transient as error:
+        raise InputError(f"{error}; gave up after {len(RETRY_PAUSES) + 1} tries") from None
 
 
 def _timeout() -> float:
@@ -71,10 +64,10 @@ def _timeout() -> float:
 
 def _try_once(url: str, path: Path, timeout: float, task: Task) -> None:
     # A thread does the blocking calls, so that neither a silent server nor a slow name look-up delays a cancel.
-    inbox: queue.Queue[int | bytes | Exception | None] = queue.Queue(maxsize=64)
+    inbox: queue.Queue[Message] = queue.Queue(maxsize=64)
     abandoned = threading.Event()
 
-    def post(item: int | bytes | Exception | None) -> bool:
+    def post(item: Message) -> bool:
         while not abandoned.is_set():
             with suppress(queue.Full):
                 inbox.put(item, timeout=0.1)
@@ -84,10 +77,12 @@ def _try_once(url: str, path: Path, timeout: float, task: Task) -> None:
     def pump() -> None:
         try:
             with closing(_receive(url, timeout)) as items:
-                if all(map(post, items)):
-                    post(None)
+                for item in items:
+                    if not post(item):
+                        return
+            post(None)
         except Exception as error:
-            post(error if isinstance(error, Transient | InputError) else InputError(web.cause(error)))
+            post(error if isinstance(error, InputError) else InputError(web.cause(error)))
 
     import requests  # noqa: F401  (here, so that loading it does not count as the server's silence)
 
@@ -98,12 +93,13 @@ def _try_once(url: str, path: Path, timeout: float, task: Task) -> None:
         abandoned.set()
 
 
-def _store(inbox: "queue.Queue[int | bytes | Exception | None]", path: Path, timeout: float, task: Task) -> None:
+def _store(inbox: queue.Queue[Message], path: Path, timeout: float, task: Task) -> None:
     size = total = 0
     deadline = time.monotonic() + timeout
     with path.open("wb") as file:
         while True:
-            task.tick(f"downloaded {size / 2**20:.1f}{f' of {total / 2**20:.1f}' * bool(total)} MiB")
+            of_total = f" of {total / 2**20:.1f}" if total else ""
+            task.tick(f"downloaded {size / 2**20:.1f}{of_total} MiB")
             try:
                 item = inbox.get(timeout=0.05)
             except queue.Empty:

@@ -12,6 +12,8 @@ PROGRESS_SECONDS = 5.0
 
 @dataclass
 class Task:
+    """One fetch of one archive. Only ``cancelled`` may be touched by another thread."""
+
     progress: Callable[[str], None]
     cancelled: threading.Event
     max_gib: float

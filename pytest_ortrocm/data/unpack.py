@@ -21,6 +21,8 @@ ESCAPES = "it leads outside the archive's folder"
 
 @dataclass
 class Entry:
+    """One member of a zip or tar archive."""
+
     name: str
     kind: Literal["folder", "file", "symlink", "hardlink", "special"]
     mode: int = 0
@@ -32,7 +34,8 @@ class Entry:
 def _zip_entries(path: Path) -> Iterator[Entry]:
     with zipfile.ZipFile(path) as archive:
         for info in archive.infolist():
-            name, mode = info.filename.replace("\\", "/"), info.external_attr >> 16
+            name = info.filename.replace("\\", "/")
+            mode = info.external_attr >> 16
             if info.flag_bits & 1:
                 raise InputError("the archive is protected by a password")
             with archive.open(info) as content:
@@ -58,7 +61,8 @@ def _tar_entries(path: Path) -> Iterator[Entry]:
 
 
 def _inside(root: Path, name: str) -> Path:
-    if (path := PurePosixPath(name)).is_absolute() or ".." in path.parts:
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts:
         raise InputError(ESCAPES)
     return root / path
 
@@ -75,7 +79,8 @@ def _create(entry: Entry, root: Path, task: Task, progress: str) -> None:
     if entry.kind == "hardlink":
         os.link(_inside(root, entry.link), path)
     elif entry.content:
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o777 if entry.mode & 0o100 else 0o666), "wb") as file:
+        mode = 0o777 if entry.mode & stat.S_IXUSR else 0o666
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
             while block := entry.content.read(2**20):  # both libraries stop at the entry's declared size
                 file.write(block)
                 task.tick(progress)
@@ -105,12 +110,13 @@ def unpack(path: Path, root: Path, task: Task) -> None:
         for count, entry in enumerate(_zip_entries(path) if is_zip else _tar_entries(path), 1):
             if count > MAX_ENTRIES:
                 raise InputError(f"more entries than the limit of {MAX_ENTRIES}")
-            task.tick(progress := f"unpacked {size / 2**20:.0f} MiB")
+            progress = f"unpacked {size / 2**20:.0f} MiB"
+            task.tick(progress)
             size += entry.size
             task.check_size(size)
             with at(f"entry {entry.name!r}"):
-                if entry.kind == "hardlink" and (twin := symlinks.get(_inside(root, entry.link))):
-                    entry = Entry(entry.name, "symlink", link=twin.link)
+                if entry.kind == "hardlink" and _inside(root, entry.link) in symlinks:
+                    entry = Entry(entry.name, "symlink", link=symlinks[root / entry.link].link)
                 if entry.kind == "symlink":
                     symlinks[_inside(root, entry.name)] = entry
                 else:

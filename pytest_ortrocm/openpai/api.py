@@ -16,14 +16,6 @@ REQUEST_TIMEOUT = 30.0
 LOG_BYTES = 64 * 1024
 
 
-class Unreachable(InputError):
-    """The server gave no answer, or one that says to try later."""
-
-    def __init__(self, cause: str, wait: float = 0) -> None:
-        super().__init__(cause)
-        self.wait = wait
-
-
 def portal(url: str) -> str:
     """The cluster's address, given that or its REST server's."""
     with suppress(ValueError):
@@ -74,21 +66,13 @@ class Job:
         except (requests.exceptions.SSLError, ValueError) as error:
             raise InputError(f"{self.portal}: {web.cause(error)}") from None
         except requests.RequestException as error:
-            raise Unreachable(f"{self.portal}: {web.cause(error)}") from None
+            raise web.Transient(f"{self.portal}: {web.cause(error)}") from None
         if web.is_transient(response.status_code):
-            raise Unreachable(f"{self.portal}: {_refusal(response)}", web.retry_after(response.headers))
+            raise web.Transient(f"{self.portal}: {_refusal(response)}", web.retry_after(response.headers))
         return response
 
     def _retry(self, action: Callable[[], None]) -> None:
-        for pause in RETRY_PAUSES:
-            try:
-                return action()
-            except Unreachable as error:
-                if (pause := max(pause, error.wait)) >= self.time_left:
-                    raise
-                self._say(f"{error}; trying again in {pause:g} s")
-                time.sleep(pause)
-        return action()
+        web.retry(action, RETRY_PAUSES, self._say, deadline=self.deadline)
 
     def status(self) -> dict[str, Any] | None:
         """The server's description of the job, or None if it has no such job."""
@@ -101,7 +85,7 @@ class Job:
             description: dict[str, Any] = response.json()
             if isinstance(description["jobStatus"]["state"], str):
                 return description
-        raise Unreachable(f"{self.portal}: the answer is not an OpenPAI job's status")
+        raise web.Transient(f"{self.portal}: the answer is not an OpenPAI job's status")
 
     def submit(self, text: str) -> None:
         """A submission whose answer was lost may have arrived, so every try first looks for the job.
@@ -110,7 +94,8 @@ class Job:
         """
 
         def attempt() -> None:
-            exists, tried_before = self.status() is not None, self.may_be_ours
+            tried_before = self.may_be_ours
+            exists = self.status() is not None
             if exists and tried_before:
                 return
             self.may_be_ours = not exists
@@ -136,7 +121,8 @@ class Job:
         try:
             tasks = [(role, task) for role, each in description["taskRoles"].items() for task in each["taskStatuses"]]
             role, task = min(tasks, key=lambda pair: pair[1].get("taskState") != "FAILED")
-            index, job_attempt = task["taskIndex"], description["jobStatus"].get("attemptId", 0)
+            index = task["taskIndex"]
+            job_attempt = description["jobStatus"].get("attemptId", 0)
             path = f"{self._path}/attempts/{job_attempt}/taskRoles/{role}/taskIndex/{index}"
             # The API description says tailMode, but the server reads tail-mode.
             response = self._call("GET", f"{path}/attempts/{task.get('attemptId', 0)}/logs?tail-mode=true")
@@ -145,7 +131,8 @@ class Job:
             places = {each["name"]: urljoin(self.portal, each["uri"]) for each in response.json()["locations"]}
         except (KeyError, TypeError, ValueError, AttributeError):
             places = {}
-        if not (names := ["all"] if "all" in places else [name for name in ("stdout", "stderr") if name in places]):
+        names = ["all"] if "all" in places else [name for name in ("stdout", "stderr") if name in places]
+        if not names:
             raise InputError("the server lists none")
         for name in names:
             yield f"{role} {index} ({name})", self._tail(places[name])

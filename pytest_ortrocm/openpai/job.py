@@ -33,7 +33,8 @@ def _child(node: yaml.Node | None, name: str) -> yaml.Node | None:
 
 
 def _secrets(root: yaml.Node | None) -> Iterator[yaml.ScalarNode]:
-    if isinstance(secrets := _child(root, "secrets"), yaml.MappingNode):
+    secrets = _child(root, "secrets")
+    if isinstance(secrets, yaml.MappingNode):
         for _, secret in secrets.value:
             yield from _scalars(secret, set())
 
@@ -58,13 +59,16 @@ def fill(path: Path, job_name: str, values: Mapping[str, str], *, hide: bool = F
     """
     if not re.fullmatch(r"[a-zA-Z0-9_-]{1,255}", job_name):
         raise InputError(f"job name {job_name!r:.80}: OpenPAI allows up to 255 letters, digits, '_' and '-'")
-    values = {**(dict.fromkeys(values, HIDDEN) if hide else values), "job_name": job_name}
+    if hide:
+        values = dict.fromkeys(values, HIDDEN)
+    values = {**values, "job_name": job_name}
     fence = f"x{uuid.uuid4().hex}"  # stands for @@, with which a YAML value cannot start
     placeholder = re.compile(rf"{fence}(\w+?){fence}")
     root = _compose(path, re.sub(r"@@(\w+)@@", rf"{fence}\1{fence}", read_text(path)))
     for node in _scalars(root, set()):
         keys = placeholder.findall(node.value)
-        if unfilled := [key for key in keys if key not in values]:
+        unfilled = [key for key in keys if key not in values]
+        if unfilled:
             raise InputError(
                 f"{path}: line {node.start_mark.line + 1}: nothing fills @@{unfilled[0]}@@; "
                 f"add --yaml-sub-env {unfilled[0]} VAR"
@@ -72,12 +76,17 @@ def fill(path: Path, job_name: str, values: Mapping[str, str], *, hide: bool = F
         if keys:
             is_bare = not node.style and placeholder.sub("", node.value) == "" and keys != ["job_name"]
             node.value = placeholder.sub(lambda match: values[match[1]], node.value)
-            is_count = is_bare and re.fullmatch("0|-?[1-9][0-9]{0,8}", node.value)
-            node.tag, node.style = (INTEGER, None) if is_count else (STRING, '"')
+            if is_bare and re.fullmatch("0|-?[1-9][0-9]{0,8}", node.value):
+                node.tag = INTEGER
+            else:
+                node.tag = STRING
+                node.style = '"'
     if getattr(_child(root, "name"), "value", None) != job_name:
         raise InputError(f'{path}: the job\'s name is not {job_name!r}; write name: "@@job_name@@"')
-    for node in _secrets(root) if hide else ():
-        node.tag, node.value = STRING, HIDDEN
+    if hide:
+        for node in _secrets(root):
+            node.tag = STRING
+            node.value = HIDDEN
     return str(yaml.serialize(root, Dumper=yaml.SafeDumper, width=2**30))
 
 

@@ -1,0 +1,217 @@
+"""A run arranged for people: groups of rows, worst first. The report page and the CI summary both show this."""
+
+import shlex
+from collections import Counter
+from dataclasses import dataclass, field, fields
+from urllib.parse import quote
+
+from pytest_ortrocm.report.run import Json
+
+WORST_FIRST = ("failed", "notrun", "xpassed", "passed", "xfailed", "skipped")
+PAGE_IDS = ("failures", "timeline", "gpus", "curves", "suites", "skips", "figures", "filter", "words", "outcome")
+EXIT_OK = 0
+EXIT_INTERRUPTED = 2
+EXIT_NO_TESTS = 5
+
+
+@dataclass
+class Row:
+    """A case, or anything else that has an outcome: a problem, an error of the run, a suite that was skipped."""
+
+    id: str  # as pytest prints it, and for a suite's case with the case's name added
+    name: str  # within its group
+    outcome: str
+    anchor: str = ""  # the same in every run
+    message: str = ""
+    detail: str = ""
+    diagnosis: str = ""
+    repeat: str = ""
+    logs: str = ""
+    where: str = ""
+    file: str | None = None
+    line: int | None = None
+    when: str = "call"
+    duration: float = 0.0
+    peak_vram: int | None = None
+    sections: list[tuple[str, str]] = field(default_factory=list)
+    properties: list[tuple[str, object]] = field(default_factory=list)
+    warnings: list[tuple[str, str, str, int]] = field(default_factory=list)
+    curves: list[Json] = field(default_factory=list)
+    is_failure: bool = False  # False for a failed case of a suite that pytest expected to fail
+
+    @property
+    def detail_beside_diagnosis(self) -> str:
+        return self.detail.replace(self.diagnosis, "", 1).strip("\n")
+
+
+@dataclass
+class Group:
+    """A suite, the tests of one file, or an error of the run."""
+
+    id: str
+    name: str  # unique in the run
+    anchor: str
+    items: list[Json] = field(default_factory=list)  # ours only
+    rows: list[Row] = field(default_factory=list)
+    launches: dict[str, Json] = field(default_factory=dict)  # by their log folders
+
+    @property
+    def outcome(self) -> str:
+        if self.failures:
+            return "failed"
+        return min((str(item["outcome"]) for item in self.items), key=WORST_FIRST.index)
+
+    @property
+    def failures(self) -> list[Row]:
+        return [row for row in self.rows if row.is_failure]
+
+    @property
+    def duration(self) -> float:
+        return float(sum(launch["end"] - launch["start"] for launch in self.launches.values()))
+
+    @property
+    def counts(self) -> Counter[str]:
+        return Counter(row.outcome for row in self.rows)
+
+    def label(self, row: Row) -> str:
+        """The row's name, for showing it away from its group."""
+        return self.name if row.id == self.id else f"{self.name}::{row.name}"
+
+    def launch_anchor(self, logs: str) -> str:
+        return f"{self.anchor}@launch-{list(self.launches).index(logs) + 1}"
+
+
+class Outline:
+    """The groups of a run whose fields are complete, and its verdict."""
+
+    def __init__(self, run: Json) -> None:
+        self._run = run
+        self._groups: dict[str, Group] = {}
+        self._anchors = Counter(PAGE_IDS)
+        for error in run["errors"]:
+            self._add_error(error)
+        for item in run["items"]:
+            self._add_item(item)
+        for failure in run["other_failures"]:
+            self._add_other_failure(failure)
+        self.counts = self._count()
+        self.verdict = self._verdict()
+        if self.verdict == "failed" and not any(group.failures for group in self._groups.values()):
+            self._add_error({"id": "", "message": f"pytest exited with status {run['exit_status']}; see its output"})
+
+        uses = Counter(group.name for group in self._groups.values())
+        for group in self._groups.values():
+            group.rows.sort(key=lambda row: row.outcome != "failed")
+            group.launches = dict(sorted(group.launches.items(), key=lambda pair: pair[1]["start"]))
+            if uses[group.name] > 1:
+                group.name = group.id
+        self.groups = sorted(self._groups.values(), key=lambda group: WORST_FIRST.index(group.outcome))
+
+    def first_failures(self, limit: int) -> list[tuple[Group, list[Row]]]:
+        """Every group that failed, with its share of ``limit`` failures, and never less than one."""
+        failed = [(group, group.failures) for group in self.groups if group.failures]
+        share = limit
+        while share > 1 and sum(min(len(rows), share) for _, rows in failed) > limit:
+            share -= 1
+        return [(group, rows[:share]) for group, rows in failed]
+
+    def skips(self) -> dict[str, list[str]]:
+        """The names of what did not run, by reason."""
+        skips: dict[str, list[str]] = {}
+        for group in self.groups:
+            for row in group.rows:
+                if row.outcome in ("skipped", "notrun"):
+                    reason = row.message or ("not run" if row.outcome == "notrun" else "no reason given")
+                    skips.setdefault(reason, []).append(group.label(row))
+        return skips
+
+    def _count(self) -> dict[str, int]:
+        counts = Counter(row.outcome for group in self._groups.values() for row in group.rows)
+        # The other tests that failed have rows, so they are counted already.
+        counts.update({outcome: n for outcome, n in self._run["other_counts"].items() if outcome != "failed"})
+        return {outcome: counts[outcome] for outcome in WORST_FIRST if counts[outcome]}
+
+    def _verdict(self) -> str:
+        status = self._run["exit_status"]
+        if self._run["errors"]:
+            return "failed"  # though pytest calls a run that it could not collect "interrupted"
+        if self._run["interrupted"] or status == EXIT_INTERRUPTED:
+            return "interrupted"
+        if status is None and any(group.failures for group in self._groups.values()):
+            return "failed"
+        if status not in (None, EXIT_OK, EXIT_NO_TESTS):
+            return "failed"
+        return "passed" if self.counts.keys() - {"skipped", "notrun"} else "nothing ran"
+
+    def _anchor(self, node_id: str) -> str:
+        """The id as a URL's fragment. A second use of one id gets a number."""
+        anchor = quote(node_id, safe="/:", errors="backslashreplace")
+        self._anchors[anchor] += 1
+        return anchor if self._anchors[anchor] == 1 else f"{anchor}@{self._anchors[anchor]}"
+
+    def _group(self, group_id: str, name: str) -> Group:
+        if group_id not in self._groups:
+            self._groups[group_id] = Group(group_id, name, self._anchor(group_id))
+        return self._groups[group_id]
+
+    def _add_row(self, group: Group, row_id: str, facts: Json) -> Row:
+        known = {key: value for key, value in facts.items() if key in _ROW_FIELDS}
+        name = row_id.removeprefix(f"{group.id}::") if row_id != group.id else group.name
+        row = Row(**{**known, "id": row_id, "name": name, "anchor": self._anchor(row_id)})
+        group.rows.append(row)
+        return row
+
+    def _add_error(self, error: Json) -> None:
+        error_id = error["id"] or "pytest"
+        row = self._add_row(self._group(error_id, error_id), error_id, {**error, "outcome": "failed"})
+        row.is_failure = True
+        file = error_id.partition("::")[0]
+        if file.endswith((".py", ".toml")):
+            row.file = row.file or file
+            row.repeat = row.repeat or _plain_command(error_id)
+
+    def _add_other_failure(self, failure: Json) -> None:
+        file = failure["id"].partition("::")[0]
+        row = self._add_row(self._group(file, file), failure["id"], {**failure, "outcome": "failed"})
+        row.is_failure = True
+        row.repeat = row.repeat or _plain_command(row.id)
+
+    def _add_item(self, item: Json) -> None:
+        file, *names = item["id"].split("::")
+        if item["is_suite"]:
+            group = self._group(item["id"], item["name"])
+        elif file.endswith(".toml") and names:  # one case of a suite, under --rocm-cases
+            group = self._group(f"{file}::{names[0]}", names[0])
+        else:
+            group = self._group(file, file)
+        group.items.append(item)
+        group.launches.update((launch["logs"], launch) for launch in item["launches"])
+        for facts in _outcomes_in(item):
+            is_own_case = item["is_suite"] and facts.get("name", item["name"]) != item["name"]
+            row = self._add_row(group, f"{item['id']}::{facts['name']}" if is_own_case else item["id"], facts)
+            row.is_failure = row.outcome == "failed" and item["outcome"] == "failed"
+            if not row.file:
+                row.file = item["file"]
+                row.line = item["line"]
+            if row.outcome == "failed":
+                row.repeat = row.repeat or item["repeat"] or _plain_command(item["id"])
+                if not row.logs and len(item["launches"]) == 1:
+                    row.logs = item["launches"][0]["logs"]
+
+
+_ROW_FIELDS = {each.name for each in fields(Row)}
+
+
+def _outcomes_in(item: Json) -> list[Json]:
+    """An item's cases and problems, and the item's own outcome if they do not account for it."""
+    entries = [*item["cases"], *({**problem, "outcome": "failed"} for problem in item["problems"])]
+    unexplained = item["outcome"] == "failed" and not any(entry["outcome"] == "failed" for entry in entries)
+    if unexplained or not entries:
+        message = item["message"].strip()
+        headline = message.partition("\n")[0]
+        entries.append({"outcome": item["outcome"], "message": headline, "detail": message if "\n" in message else ""})
+    return entries
+
+
+def _plain_command(node_id: str) -> str:
+    return shlex.join(["pytest", node_id])

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 
 from pytest_ortrocm.devices.gpu import Gpu
 
-ROCR, HIP, CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
-Parsed = tuple[list[Gpu], str]  # the devices kept, and why the list ended early
+ROCR = "ROCR_VISIBLE_DEVICES"
+HIP = "HIP_VISIBLE_DEVICES"
+CUDA = "CUDA_VISIBLE_DEVICES"
+_C_INTEGER = re.compile(r"(?P<sign>[+-]?)(?:0[xX](?P<hex>[0-9a-fA-F]+)|(?P<octal>0[0-7]*)|(?P<decimal>[1-9][0-9]*))")
 
 
 @dataclass(frozen=True)
@@ -29,20 +31,35 @@ class Mask:
         return f"{self.variable}={self.value if plain else repr(self.value)}"
 
 
+@dataclass(frozen=True)
+class _Parsed:
+    kept: list[Gpu]
+    cause: str = ""
+    out_of_range: bool = False
+
+
 def apply_masks(gpus: Sequence[Gpu], environ: Mapping[str, str], *, nvidia: bool = False) -> list[Mask]:
     """The variables that take effect, in order. The last one's ``kept`` is what a program sees."""
-    layers: list[tuple[str, Callable[[str, Sequence[Gpu]], Parsed]]]
-    layers = [(CUDA, _cuda)] if nvidia else [(ROCR, _rocr), (HIP if HIP in environ else CUDA, _hip)]
+    layers: dict[str, Callable[[str, Sequence[Gpu]], _Parsed]]
+    if nvidia:
+        layers = {CUDA: _cuda}
+    elif HIP in environ:
+        layers = {ROCR: _rocr, HIP: _hip}
+    else:
+        layers = {ROCR: _rocr, CUDA: _hip}
     masks: list[Mask] = []
-    for variable, parse in layers:
-        if (value := environ.get(variable)) is None:
+    for variable, parse in layers.items():
+        value = environ.get(variable)
+        if value is None:
             continue
-        kept, cause = parse(value, gpus) if value not in ("", "-1") else ([], "")
-        if masks and cause and "out of range" in cause:
+        parsed = _Parsed([]) if value in ("", "-1") else parse(value, gpus)
+        cause = parsed.cause
+        if masks and parsed.out_of_range:
             cause += f", because it counts from 0 within what {ROCR} leaves"
-            cause += "; both hold the same list, so unset one of them" if value == masks[0].value else ""
-        masks.append(Mask(variable, value, len(gpus), tuple(kept), cause))
-        gpus = kept
+            if value == masks[0].value:
+                cause += "; both hold the same list, so unset one of them"
+        masks.append(Mask(variable, value, len(gpus), tuple(parsed.kept), cause))
+        gpus = parsed.kept
     return masks
 
 
@@ -50,67 +67,89 @@ def _tokens(value: str) -> list[str]:
     return value.removesuffix(",").split(",")
 
 
-def _pick(token: str, found: int | Sequence[Gpu], gpus: Sequence[Gpu]) -> Gpu | str:
-    """The device that a token names, as an index or as a UUID's matches; or else why it names none."""
-    if isinstance(found, int):
-        return gpus[found] if 0 <= found < len(gpus) else f"{token} is out of range"
-    if len(found) == 1:
-        return found[0]
-    return f"{token!r} names {'more than one' if found else 'no'} device"
+def _at(index: int, gpus: Sequence[Gpu]) -> list[Gpu]:
+    return [gpus[index]] if 0 <= index < len(gpus) else []
 
 
-def _rocr(value: str, gpus: Sequence[Gpu]) -> Parsed:
+def _ended(kept: list[Gpu], token: str, matches: list[Gpu], *, is_index: bool) -> _Parsed:
+    """The result for a list that ends at a token that does not name exactly one device."""
+    if is_index:
+        return _Parsed(kept, f"the list ends where {token} is out of range", out_of_range=True)
+    return _Parsed(kept, f"the list ends where {token!r} names {'more than one' if matches else 'no'} device")
+
+
+def _rocr_index(token: str) -> int | None:
+    """ROCr reads an index with C's ``strtol``, which stops at the limits of 64 bits, and then keeps the low 32."""
+    match = _C_INTEGER.fullmatch(token)
+    if not match:
+        return None
+    if match["hex"]:
+        number = int(match["hex"], 16)
+    elif match["octal"]:
+        number = int(match["octal"], 8)
+    else:
+        number = int(match["decimal"][:20])  # more digits are over the limit anyway
+    if match["sign"] == "-":
+        number = -number
+    return max(-(2**63), min(number, 2**63 - 1)) % 2**32
+
+
+def _rocr(value: str, gpus: Sequence[Gpu]) -> _Parsed:
     kept: list[Gpu] = []
     for token in map(str.strip, _tokens(value)[: len(gpus)]):
-        found: int | list[Gpu] = []
         if not token:
-            return [], "an empty entry stops the ROCm runtime from starting"
-        if number := re.fullmatch(r"([+-]?)(?:0[xX]([0-9a-fA-F]+)|(0[0-7]*)|([1-9][0-9]{0,30}))", token):
-            base = 16 if number[2] else 8 if number[3] else 10
-            found = int(number[1] + (number[2] or number[3] or number[4]), base)
+            return _Parsed([], "an empty entry stops the ROCm runtime from starting")
+        index = _rocr_index(token)
+        if index is not None:
+            matches = _at(index, gpus)
         elif 5 <= len(token) <= 20:
-            found = [gpu for gpu in gpus if gpu.uuid != Gpu.uuid and gpu.uuid.upper().startswith(token.upper())]
-        if isinstance(gpu := _pick(token, found, gpus), str):
-            return kept, f"the list ends where {gpu}"
-        if gpu in kept:
-            return kept, f"the list ends where {token} is repeated"
-        kept.append(gpu)
-    return kept, ""
+            matches = [gpu for gpu in gpus if gpu.uuid != Gpu.uuid and gpu.uuid.upper().startswith(token.upper())]
+        else:
+            matches = []
+        if len(matches) != 1:
+            return _ended(kept, token, matches, is_index=index is not None)
+        if matches[0] in kept:
+            return _Parsed(kept, f"the list ends where {token} is repeated")
+        kept.append(matches[0])
+    return _Parsed(kept)
 
 
-def _hip(value: str, gpus: Sequence[Gpu]) -> Parsed:
+def _hip(value: str, gpus: Sequence[Gpu]) -> _Parsed:
     kept: list[Gpu] = []
     cause = ""
     for token in _tokens(re.sub(r'^"(.*)"$', r"\1", value)):
-        found: int | list[Gpu] = []
         if token != token.strip():
-            return kept, f"the list ends at {token!r}, because HIP allows no space in it"
-        if re.fullmatch(r"0|-?[1-9][0-9]{0,30}", token):
-            found = int(token)
-        elif token.startswith("GPU-"):
-            found = [gpu for gpu in gpus if gpu.uuid.startswith(token)][:1]
-        if isinstance(gpu := _pick(token, found, gpus), str):
-            return kept, f"the list ends where {gpu}"
-        if gpu in kept:
+            return _Parsed(kept, f"the list ends at {token!r}, because HIP allows no space in it")
+        is_index = bool(re.fullmatch(r"0|-?[1-9][0-9]{0,30}", token))
+        matches = _at(int(token), gpus) if is_index else _with_uuid(token, gpus)
+        if not matches:
+            return _ended(kept, token, matches, is_index=is_index)
+        if matches[0] in kept:
             cause = f"{token} is repeated"
         else:
-            kept.append(gpu)
-    return kept, cause
+            kept.append(matches[0])
+    return _Parsed(kept, cause)
 
 
-def _cuda(value: str, gpus: Sequence[Gpu]) -> Parsed:
+def _cuda(value: str, gpus: Sequence[Gpu]) -> _Parsed:
     kept: list[Gpu] = []
     for token in map(str.strip, _tokens(value)):
         if token.startswith("MIG-"):
-            return kept, "MIG instances cannot be leased"
+            return _Parsed(kept, "MIG instances cannot be leased")
         number = re.match(r"[+-]?[0-9]{1,30}", token)
-        named = [gpu for gpu in gpus if token.startswith("GPU-") and gpu.uuid.startswith(token)]
-        if isinstance(gpu := _pick(token, int(number[0]) if number else named, gpus), str):
-            return kept, f"the list ends where {gpu}"
-        if gpu in kept:
-            return [], f"{token} is repeated, which hides every device"
-        kept.append(gpu)
-    return kept, ""
+        matches = _at(int(number[0]), gpus) if number else _with_uuid(token, gpus)
+        if len(matches) != 1:
+            return _ended(kept, token, matches, is_index=number is not None)
+        if matches[0] in kept:
+            return _Parsed([], f"{token} is repeated, which hides every device")
+        kept.append(matches[0])
+    return _Parsed(kept)
+
+
+def _with_uuid(prefix: str, gpus: Sequence[Gpu]) -> list[Gpu]:
+    if not prefix.startswith("GPU-"):
+        return []
+    return [gpu for gpu in gpus if gpu.uuid.startswith(prefix)]
 
 
 def narrowed(backend: str, gpus: Sequence[Gpu]) -> dict[str, str]:

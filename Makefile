@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run nightly test bench lint setup
+.PHONY: run nightly test test-oldest test-recent bench lint setup setup-hip
 
 run:
 	@$(PYTHON) -m scripts.run_suites -m "not nightly" $(ARGS)
@@ -14,6 +14,17 @@ test:
 	@$(PYTHON) -m scripts.setup_venv test
 	$(BIN)/python -m pytest -n 4 --dist loadgroup tests $(ARGS)
 
+test-oldest: export PYTHONPATH := $(CURDIR)/.venv/oldest-pytest
+test-oldest:
+	@$(PYTHON) -m scripts.setup_venv test
+	@$(PYTHON) -m scripts.extra_environments oldest-pytest
+	$(BIN)/python -m pytest -p no:rerunfailures tests/unit $(ARGS)
+	$(BIN)/python -m pytest -p no:rerunfailures -n 4 --dist loadgroup -m oldest_pytest tests/acceptance $(ARGS)
+
+test-recent:
+	@$(PYTHON) -m scripts.extra_environments recent-torch
+	.venv-recent/bin/python -m pytest -n 2 --dist loadgroup -m recent_torch tests $(ARGS)
+
 bench:
 	@$(PYTHON) -m scripts.setup_venv test
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -23,6 +34,10 @@ lint:
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 setup:
 	@$(PYTHON) -m scripts.setup_venv stack
+
+setup-hip:
+	@$(PYTHON) -m scripts.extra_environments hip

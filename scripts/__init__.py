@@ -1,4 +1,4 @@
-"""What the Makefile runs before there is an environment: the standard library only."""
+"""What the Makefile runs. All but the import contract run before there is an environment, on the standard library."""
 
 import sys
 

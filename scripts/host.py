@@ -41,7 +41,8 @@ def base_python() -> str:
 
 
 def check_disk(folder: Path) -> None:
-    if (free := shutil.disk_usage(folder).free / 1e9) < DISK_GB:
+    free = shutil.disk_usage(folder).free / 1e9
+    if free < DISK_GB:
         raise SetupError(f"the packages take about {DISK_GB} GB, and {folder} has {free:.1f} GB free.")
 
 

@@ -18,6 +18,8 @@ HAS_PYTEST = "import pytest; print(int(pytest.__version__.split('.')[0]) >= 8)"
 
 @dataclass(frozen=True)
 class Plan:
+    """How to start pytest."""
+
     command: list[str]
     env: Mapping[str, str]
 

@@ -33,6 +33,8 @@ GOALS = ("packages", "stack", "test")
 
 
 class Venv:
+    """The .venv of one checkout, and the steps that build it."""
+
     def __init__(self, root: Path = ROOT) -> None:
         self.root = root
         self.folder = root / ".venv"
@@ -50,7 +52,8 @@ class Venv:
             perform(self.steps(goal))
 
     def steps(self, goal: str) -> list[Step]:
-        pins, project = (self._fingerprint(name) for name in ("constraints.txt", "pyproject.toml"))
+        pins = self.fingerprint("constraints.txt")
+        project = self.fingerprint("pyproject.toml")
         steps = [
             Step("Creating .venv", lambda: self.python.exists() and (self.bin / "uv").exists(), self._create),
             stamped("Installing the packages (5 GB)", self.folder / "packages.done", pins + project, self._packages),
@@ -65,7 +68,8 @@ class Venv:
             steps.append(stamped("Installing other plugins", self.folder / "plugins.done", inputs, self._plugins))
         return steps
 
-    def _fingerprint(self, name: str) -> str:
+    def fingerprint(self, name: str) -> str:
+        """Changes with the file, and when the checkout moves, which breaks an editable install."""
         return hashlib.sha256(bytes(self.root) + (self.root / name).read_bytes()).hexdigest()
 
     def _site(self, pattern: str) -> list[Path]:

@@ -18,6 +18,8 @@ class SetupError(Exception):
 
 @dataclass(frozen=True)
 class Step:
+    """One part of a set-up: how to tell that it is done, and how to do it."""
+
     title: str
     done: Callable[[], bool]
     do: Callable[[], None]

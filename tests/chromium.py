@@ -3,7 +3,20 @@
 import json
 import os
 import select
+import shutil
 import subprocess
+
+import pytest
+
+
+def started(profile):
+    """The body of a fixture that gives a browser."""
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if not program:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not on PATH")
+    browser = Browser(program, profile)
+    yield browser
+    browser.close()
 
 
 class Browser:
@@ -12,12 +25,15 @@ class Browser:
     def __init__(self, program, profile):
         flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
         flags += "--disable-component-update --disable-sync --remote-debugging-pipe --window-size=1200,900"
-        flags += " --no-sandbox" * (os.geteuid() == 0)
+        if os.geteuid() == 0:
+            flags += " --no-sandbox"
         command = ["sh", "-c", 'exec "$@" 3<&0 4>&1 >/dev/null 2>&1', "sh", program, f"--user-data-dir={profile}"]
         self.process = subprocess.Popen(
             command + flags.split(), stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
         )
-        self.unread, self.session, self.events = b"", {}, []
+        self.unread = b""
+        self.session = {}
+        self.events = []
         target = self.call("Target.createTarget", url="about:blank")
         self.session = self.call("Target.attachToTarget", flatten=True, **target)
         for domain in ("Page", "Runtime", "Log", "Network"):
@@ -37,18 +53,24 @@ class Browser:
         self.process.stdin.write(
             json.dumps({"id": 1, "method": method, "params": params, **self.session}).encode() + b"\0"
         )
-        while "id" not in (message := self.receive()):
-            pass
+        message = self.receive()
+        while "id" not in message:
+            message = self.receive()
         return message["result"]
 
     def seen(self, *methods):
         return [event["params"] for event in self.events if event.get("method") in methods]
 
-    def open(self, folder):
+    def load(self, url):
         self.events.clear()
-        self.call("Page.navigate", url=(folder / "report.html").as_uri())
+        self.call("Page.navigate", url=url)
         while not self.seen("Page.loadEventFired"):
             self.receive()
+
+    def open(self, folder, fragment="", width=1200):
+        self.load("about:blank")  # or a URL that differs only in its fragment would load nothing
+        self.call("Emulation.setDeviceMetricsOverride", width=width, height=900, deviceScaleFactor=1, mobile=False)
+        self.load((folder / "report.html").as_uri() + fragment)
         assert self.seen("Runtime.exceptionThrown", "Log.entryAdded") == []
 
     def evaluate(self, expression):
@@ -61,6 +83,30 @@ class Browser:
 
     def choose(self, field, value):
         self.each(field, f"(e.value = {json.dumps(value)}, e.dispatchEvent(new Event('input', {{bubbles: true}})))")
+
+    def point_at(self, selector, across=0.5):
+        """Move the mouse onto the first such element, and return where it is."""
+        box = self.evaluate(
+            f"(e => (e.scrollIntoView({{block: 'center'}}), e.getBoundingClientRect().toJSON()))"
+            f"(document.querySelector({json.dumps(selector)}))"
+        )
+        place = {"x": box["x"] + box["width"] * across, "y": box["y"] + box["height"] / 2}
+        self.call("Input.dispatchMouseEvent", type="mouseMoved", **place)
+        return place
+
+    def click(self, selector):
+        place = self.point_at(selector)
+        for kind in ("mousePressed", "mouseReleased"):
+            self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **place)
+
+    def paste(self, selector):
+        self.each(selector, "e.focus()")
+        self.call("Input.dispatchKeyEvent", type="keyDown", commands=["paste"])
+
+    def wait_until(self, condition):
+        self.evaluate(
+            f"new Promise(done => {{ const poll = () => ({condition}) ? done() : setTimeout(poll, 10); poll() }})"
+        )
 
     def close(self):
         try:

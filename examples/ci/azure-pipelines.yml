@@ -29,6 +29,7 @@ jobs:
             --device /dev/kfd --device /dev/dri --security-opt seccomp=unconfined --shm-size 8G \
             --user "$(id -u):$(id -g)" --group-add "$(stat -c %g /dev/kfd)" --env HOME=/tmp --env USER=ci \
             --volume /tmp/ortrocm-locks:/tmp/ortrocm-locks --volume "$PWD:/project" --workdir /project \
+            --env TF_BUILD --env AGENT_TEMPDIRECTORY --volume "$AGENT_TEMPDIRECTORY:$AGENT_TEMPDIRECTORY" \
             "$IMAGE" pytest --rocm-strict --junitxml=results/junit.xml --rocm-report=results/report
         displayName: Run the suites
         timeoutInMinutes: 170

@@ -49,6 +49,7 @@ jobs:
             --device /dev/kfd --device /dev/dri --security-opt seccomp=unconfined --shm-size 8G \
             --user "$(id -u):$(id -g)" --group-add "$(stat -c %g /dev/kfd)" --env HOME=/tmp --env USER=ci \
             --volume /tmp/ortrocm-locks:/tmp/ortrocm-locks --volume "$PWD:/project" --workdir /project \
+            --env GITHUB_ACTIONS --env GITHUB_STEP_SUMMARY --volume "$GITHUB_STEP_SUMMARY:$GITHUB_STEP_SUMMARY" \
             "$IMAGE" pytest --rocm-strict --junitxml=results/junit.xml --rocm-report=results/report
       # After a time-out or a cancellation, pytest ends its ranks and still writes its reports.
       - name: Stop what still runs

@@ -14,6 +14,7 @@ from pytest_ortrocm.files import write_text
 from pytest_ortrocm.model.result import Outcome
 from pytest_ortrocm.report import logcopy
 from pytest_ortrocm.report.html import render
+from pytest_ortrocm.report.run import Json, complete
 from pytest_ortrocm.report.secrets import redactor
 
 FORMAT = "pytest-ortrocm-report"
@@ -22,7 +23,6 @@ VERSION = 1
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _OUR_WORDS = ("outcome", "when", "launcher", "backend")  # fields that readers match on, and that hold no user's text
 
-Json = dict[str, Any]
 Clean = Callable[[str], str]
 
 
@@ -33,6 +33,7 @@ def write_report(folder: Path, run: Json, environ: Mapping[str, str]) -> None:
     def clean(text: str) -> str:
         return redact(_COLOUR.sub("", text))
 
+    run = complete(run)
     earlier_logs = _earlier_logs(folder / "report.json")
     launches = _copy_launches(folder, run["items"], clean)
     items = [_item(item, launches, clean) for item in run["items"]]
@@ -40,7 +41,7 @@ def write_report(folder: Path, run: Json, environ: Mapping[str, str]) -> None:
         "format": FORMAT,
         "version": VERSION,
         "plugin_version": __version__,
-        **_plain({key: value for key, value in run.items() if key != "items"}, clean),
+        **_plain({key: value for key, value in run.items() if key not in ("items", "root")}, clean),
         "counts": {"items": _count(items), "cases": _count(case for item in items for case in item["cases"])},
         "items": items,
     }
@@ -54,13 +55,22 @@ def _copy_launches(folder: Path, items: list[Json], clean: Clean) -> dict[str, J
     launches: dict[str, Json] = {}
     records = [(launch, item["name"]) for item in items for launch in item["launches"]]
     for launch, name in sorted(records, key=lambda record: record[0]["start"]):
-        if known := launches.get(launch["logs"]):
-            known["end"] = max(known["end"], launch["end"])
+        if launch["logs"] in launches:
+            _merge(launches[launch["logs"]], launch)
             continue
         logs = logcopy.folder_name(len(launches) + 1, clean(name))
         files = logcopy.copy_logs(Path(launch["logs"]), folder / logs, clean)
         launches[launch["logs"]] = {**_plain(launch, clean), "logs": logs, "log_files": files}
     return launches
+
+
+def _merge(launch: Json, later: Json) -> None:
+    """Each marked test of a shared launch has a record of it, made when that test ended."""
+    launch["end"] = max(launch["end"], later["end"])
+    launch["failed"] = launch["failed"] or later["failed"]
+    peaks = [record["peak_vram"] for record in (launch, later) if record["peak_vram"]]
+    if peaks:
+        launch["peak_vram"] = [max(sizes, key=lambda size: size or 0) for sizes in zip(*peaks, strict=True)]
 
 
 def _item(item: Json, launches: dict[str, Json], clean: Clean) -> Json:
@@ -81,7 +91,7 @@ def _plain(value: Any, clean: Clean) -> Any:
     if isinstance(value, str):
         return clean(value) if value else value
     if isinstance(value, dict):
-        return {key: entry if key in _OUR_WORDS else _field(key, entry, clean) for key, entry in value.items()}
+        return {key: _field(key, entry, clean) for key, entry in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(entry, clean) for entry in value]
     if isinstance(value, float) and not math.isfinite(value):
@@ -90,10 +100,11 @@ def _plain(value: Any, clean: Clean) -> Any:
 
 
 def _field(key: str, value: Any, clean: Clean) -> Any:
-    if key != "properties":
-        return _plain(value, clean)
-    # A test may record any object.
-    return [[clean(str(name)), entry if _is_scalar(entry) else clean(str(entry))] for name, entry in value]
+    if key in _OUR_WORDS:
+        return value
+    if key == "properties":  # a test may record any object
+        return [[clean(str(name)), entry if _is_scalar(entry) else clean(str(entry))] for name, entry in value]
+    return _plain(value, clean)
 
 
 def _is_scalar(value: object) -> bool:

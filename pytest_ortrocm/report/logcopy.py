@@ -39,7 +39,8 @@ def copy_logs(source: Path, target: Path, clean: Callable[[str], str]) -> list[d
 
 def remove_logs(folder: Path, paths: Iterable[str]) -> None:
     """Remove copies that an earlier report lists, and their folders once they are empty."""
-    for path in (folder / path for path in paths if _OURS.fullmatch(path)):
+    for name in filter(_OURS.fullmatch, paths):
+        path = folder / name
         with contextlib.suppress(OSError):
             if not path.parent.is_symlink():
                 path.unlink()

@@ -8,7 +8,8 @@ from urllib.parse import quote
 from pytest_ortrocm.report.run import Json
 
 WORST_FIRST = ("failed", "notrun", "xpassed", "passed", "xfailed", "skipped")
-PAGE_IDS = ("failures", "timeline", "gpus", "curves", "suites", "skips", "figures", "filter", "words", "outcome")
+# The page's own element ids, which no test's anchor may take.
+PAGE_IDS = "failures timeline gpus curves suites skips figures filter words outcome matches"
 EXIT_OK = 0
 EXIT_INTERRUPTED = 2
 EXIT_NO_TESTS = 5
@@ -77,8 +78,11 @@ class Group:
         """The row's name, for showing it away from its group."""
         return self.name if row.id == self.id else f"{self.name}::{row.name}"
 
+    def launch_number(self, logs: str) -> int:
+        return list(self.launches).index(logs) + 1
+
     def launch_anchor(self, logs: str) -> str:
-        return f"{self.anchor}@launch-{list(self.launches).index(logs) + 1}"
+        return f"{self.anchor}@launch-{self.launch_number(logs)}"
 
 
 class Outline:
@@ -87,7 +91,7 @@ class Outline:
     def __init__(self, run: Json) -> None:
         self._run = run
         self._groups: dict[str, Group] = {}
-        self._anchors = Counter(PAGE_IDS)
+        self._anchors = Counter(PAGE_IDS.split())
         for error in run["errors"]:
             self._add_error(error)
         for item in run["items"]:

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from pytest_ortrocm.gates.judge import judge
+from pytest_ortrocm.gates.judge import judge, snapshot
 from pytest_ortrocm.spec.manifest import fill_in, read_manifest
 
 ROOT = Path(__file__).parents[2]
@@ -110,8 +110,9 @@ def test_the_batch_size_follows_the_gpu_model(tree, sku, size):
 
 
 def verdict(suite, tree, text):
+    before = snapshot(suite.gates)
     Path(suite.gates[0].actual).write_text(text)
-    [case] = judge(suite.gates, tree, started=0, otherwise_passed=True, update=False, strict=False)
+    [case] = judge(suite.gates, tree, before=before, otherwise_passed=True, update=False, strict=False).cases
     return case.outcome
 
 

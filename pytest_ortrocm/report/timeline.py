@@ -84,6 +84,9 @@ def timeline(gpus: list[Json], bars: list[Bar]) -> Timeline:
 
 
 def gpu_uses(run: Json, bars: list[Bar]) -> list[GpuUse]:
+    """Each of this machine's GPUs, or none if they are emulated and so have no state to show."""
+    if run["machine"]["emulated"] and not run["set_aside"]:
+        return []
     uses = {gpu["index"]: GpuUse(gpu["index"], gpu) for gpu in run["machine"]["gpus"]}
     for entry in run["set_aside"]:
         uses.setdefault(entry["index"], GpuUse(entry["index"])).set_aside = entry["reason"]

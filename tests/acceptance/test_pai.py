@@ -234,7 +234,8 @@ def test_bad_input_sends_nothing(pai, submit, template, options, cause):
 
 
 def test_only_an_unquoted_placeholder_becomes_a_number(tmp_path):
-    (path := tmp_path / "job.yaml").write_text("name: @@job_name@@\nx: [@@n@@, '@@n@@', @@hash@@]")
+    path = tmp_path / "job.yaml"
+    path.write_text("name: @@job_name@@\nx: [@@n@@, '@@n@@', @@hash@@]")
     assert yaml.safe_load(fill(path, "7", {"n": "4", "hash": "0123"})) == {"name": "7", "x": [4, "4", "0123"]}
 
 

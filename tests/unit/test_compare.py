@@ -115,7 +115,8 @@ def test_remarks_are_left_out_and_named(compare):
     ],
 )
 def test_csv_as_spreadsheets_save_it(tmp_path, text, encoding):
-    (path := tmp_path / "saved.csv").write_bytes(text.encode(encoding))
+    path = tmp_path / "saved.csv"
+    path.write_bytes(text.encode(encoding))
     assert {key: series.points for key, series in formats.read(path).series.items()} == {
         "total_loss": {0: [11.25], 5: [9.672], 1000: [8.5]},
         "nsp_loss": {0: [0.717], 5: [2.15], 1000: [0.7]},

@@ -23,7 +23,8 @@ from pytest_ortrocm.spec.archive import Archive
 
 
 def zip_of(files):
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in files.items():
             archive.writestr(name, content)
     return buffer.getvalue()
@@ -31,7 +32,8 @@ def zip_of(files):
 
 def tar_of(*entries):
     """Each entry is a file's name, or else a name, a type and a link's target."""
-    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
         for entry in entries:
             info = tarfile.TarInfo(entry if isinstance(entry, str) else entry[0])
             if isinstance(entry, str):
@@ -182,7 +184,8 @@ def test_a_killed_fetch_leaves_nothing_that_looks_complete(server):
 
 @pytest.mark.parametrize("url", ["my set.zip", "{cwd}/my set.zip", "file://{cwd}/my%20set.zip", "file:my set.zip"])
 def test_local_zip(tmp_path, url):
-    Path("my set.zip").write_bytes(body := zip_of({"set\\a.txt": "hello"}))
+    body = zip_of({"set\\a.txt": "hello"})
+    Path("my set.zip").write_bytes(body)
     assert (fetch(archive_of(url.format(cwd=tmp_path), body)) / "set/a.txt").read_text() == "hello"
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_ortrocm.devices.gpu import Gpu
-from pytest_ortrocm.devices.kfd import read_number
+from pytest_ortrocm.devices.kfd import read_number, read_text
 from pytest_ortrocm.devices.readings import Driver, GpuState
 from pytest_ortrocm.devices.resets import ResetCounter
 
@@ -54,7 +54,7 @@ class Amdgpu(Driver):
         return self._root / f"sys/class/drm/renderD{gpu.render_minor}/device"
 
     def _is_partitioned(self, gpu: Gpu) -> bool:
-        return _text(self._folder(gpu) / "current_compute_partition").strip() in _PARTITIONED_MODES
+        return read_text(self._folder(gpu) / "current_compute_partition").strip() in _PARTITIONED_MODES
 
     def _memory(self, gpu: Gpu, name: str) -> int | None:
         if gpu.render_minor not in self._measurable:
@@ -73,7 +73,7 @@ class Amdgpu(Driver):
         for path in _entries(self._folder(gpu) / "ras"):
             if not (path.name.endswith("_err_count") or path.name.startswith("aca_")):
                 continue
-            text = _text(path)
+            text = read_text(path)
             if not text:  # a block that the card lacks always fails to read
                 continue
             uncorrectable = re.search(r"^ue: (\d+)$", text, re.MULTILINE)
@@ -87,13 +87,6 @@ class Amdgpu(Driver):
 def _card(gpu: Gpu) -> tuple[str, str]:
     """Equal for the partitions of one card. Virtual functions can share an address too, but not a UUID."""
     return gpu.pci.rpartition(".")[0], gpu.uuid
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""
 
 
 def _entries(folder: Path) -> list[Path]:

@@ -90,7 +90,7 @@ def _either_vendor(environ: Mapping[str, str]) -> Inventory:
 
 def _amd(environ: Mapping[str, str]) -> Inventory:
     root = sysroot(environ)
-    gpus, notes = kfd.read_gpus(root)
+    gpus, notes = kfd.read_gpus(root, environ.get("SLURM_JOB_ID"))
     if gpus:
         masks = apply_masks(gpus, environ)
         return Inventory("rocm", tuple(gpus), tuple(masks), tuple(notes), arch_notes=_arch_notes(gpus, environ))

@@ -36,20 +36,23 @@ INTEGRATED_ARCHS = {
 _VRAM_HEAPS = (1, 2)
 
 
-def read_gpus(root: Path) -> tuple[list[Gpu], list[str]]:
-    """The GPUs that this process can use, and the reason for each that it cannot."""
+def read_gpus(root: Path, slurm_job: str | None = None) -> tuple[list[Gpu], list[str]]:
+    """The GPUs that this process can use, and the reason for each that it cannot.
+
+    Inside ``slurm_job``, the GPUs that the device cgroup hides are those of other jobs, and need no reason.
+    """
     try:
         nodes = sorted((node for node in (root / TOPOLOGY).iterdir() if node.name.isdigit()), key=lambda n: int(n.name))
     except OSError:
         return [], []
     gpus: list[Gpu] = []
-    notes = []
+    left_out: dict[str, OSError] = {}  # by the note that explains it
     for node in nodes:
         try:
             facts = _properties(node / "properties")
         except OSError as error:
             cause = "the device cgroup hides it" if error.errno == errno.EPERM else error.strerror
-            notes.append(f"KFD node {node.name} cannot be read ({cause}), so it is left out")
+            left_out[f"KFD node {node.name} cannot be read ({cause}), so it is left out"] = error
             continue
         if not facts.get("simd_count"):
             continue
@@ -61,15 +64,26 @@ def read_gpus(root: Path) -> tuple[list[Gpu], list[str]]:
         if refusal is None:
             gpus.append(_gpu(len(gpus), node, facts))
         elif refusal.errno in (errno.ENOENT, errno.EPERM):
-            notes.append(f"/{device} cannot be opened ({refusal.strerror}), so that GPU is left out")
+            left_out[f"/{device} cannot be opened ({refusal.strerror}), so that GPU is left out"] = refusal
         else:
             return [], [f"/{device} cannot be opened ({refusal.strerror}), so ROCm finds no GPU at all{_fix(refusal)}"]
-    if not gpus and not notes:
+    if not gpus and not left_out:
         return [], []
     refusal = _try_open(root / "dev/kfd")
     if refusal:
         return [], [f"/dev/kfd cannot be opened ({refusal.strerror}), so no AMD GPU can be used{_fix(refusal)}"]
+    if not slurm_job:
+        return gpus, list(left_out)
+    notes = [note for note, error in left_out.items() if error.errno != errno.EPERM]
+    if not gpus and not notes:
+        notes.append(f"Slurm job {slurm_job} was given none of this node's AMD GPUs; ask for some with --gres=gpu:N")
     return gpus, notes
+
+
+def is_hidden(device: Path) -> bool:
+    """Whether a device cgroup withholds the device. A file's mode refuses with EACCES instead."""
+    refusal = _try_open(device)
+    return refusal is not None and refusal.errno == errno.EPERM
 
 
 def _fix(refusal: OSError) -> str:
@@ -87,6 +101,14 @@ def _try_open(path: Path) -> OSError | None:
 def _properties(path: Path) -> dict[str, int]:
     rows = (line.split() for line in path.read_text(errors="replace").splitlines())
     return {row[0]: int(row[1]) for row in rows if len(row) == 2 and row[1].isdecimal()}
+
+
+def read_text(path: Path) -> str:
+    """The text of a file of the kernel's, which is empty if it cannot be read."""
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
 
 
 def read_number(path: Path) -> int | None:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from pytest_ortrocm.devices.gpu import Gpu
 
+FILLED = 0.5  # of a GPU's memory; a desktop's display takes far less
+
 
 @dataclass(frozen=True)
 class GpuState:
@@ -14,6 +16,13 @@ class GpuState:
     ecc_errors: int | None = None  # uncorrectable ones
     lost: bool = False  # it is gone, or needs a reset
     resets: int | None = None  # since this monitor first read the GPU's state
+
+    @property
+    def filled(self) -> bool:
+        """Whether so much memory is in use that a test which expects a whole GPU may run out."""
+        if self.used is None or not self.total:
+            return False
+        return self.used > FILLED * self.total
 
 
 class Driver:

@@ -46,7 +46,7 @@ def choose_pool(inventory: Inventory, cap: int | None, busy: Collection[str]) ->
     visible = inventory.visible
     if cap is None or cap >= len(visible):
         return visible
-    cards = _prefer_cards(visible)
+    cards = prefer_cards(visible)
     architectures = _groups(cards, _arch)
     for alike in (*_groups(cards, _sku), *architectures):
         idle = [gpu for gpu in alike if gpu.key not in busy]
@@ -91,7 +91,7 @@ class Supply:
             parts = [inventory.supply]
         if len(inventory.visible) < len(inventory.gpus):
             parts.append(inventory.supply)
-        used = _prefer_cards(self.pool)
+        used = prefer_cards(self.pool)
         if 0 < len(used) < len(inventory.gpus):
             parts.append(f"using {','.join(str(gpu.index) for gpu in used)}")
         if self.cap is not None and self.cap > len(self.pool):
@@ -119,7 +119,7 @@ class Supply:
         if suite.nodes > 1:
             raise Skip(f"needs {suite.nodes} nodes; run it on a cluster with --rocm-slurm", "GPUs")
         if not suite.least_gpus:
-            return Placement(0, (), self.sku(_prefer_cards(self.pool)))
+            return Placement(0, (), self.sku(prefer_cards(self.pool)))
         eligible = self._with_arch(suite)
         eligible = self._with_memory(suite, eligible)
         eligible = self._alike(suite, eligible, "architecture", _arch, only_one=False)
@@ -132,11 +132,11 @@ class Supply:
 
     def _with_arch(self, suite: Suite) -> list[Gpu]:
         matching = [gpu for gpu in self.pool if has_arch(gpu.arch, suite.arch)]
-        eligible = _prefer_cards(matching)
+        eligible = prefer_cards(matching)
         if len(eligible) >= suite.least_gpus:
             return eligible
         left_out = [f"{_name(gpu)} is integrated, and is not leased" for gpu in matching if gpu not in eligible]
-        enough_without_arch = len(_prefer_cards(self.pool)) >= suite.least_gpus
+        enough_without_arch = len(prefer_cards(self.pool)) >= suite.least_gpus
         if self.pool and (enough_without_arch or not eligible):
             reason = f"{needs(suite)} of arch {' or '.join(suite.arch)}; this run has {describe(self.pool)}"
             want = "GPUs" if UNKNOWN_ARCH in self.archs else None  # such a GPU may be just what the suite is for
@@ -196,7 +196,7 @@ def integrated_notes(inventory: Inventory) -> list[str]:
     return [f"{_name(gpu)} is integrated, and {fate}" for gpu in inventory.visible if gpu.integrated]
 
 
-def _prefer_cards(gpus: Sequence[Gpu]) -> list[Gpu]:
+def prefer_cards(gpus: Sequence[Gpu]) -> list[Gpu]:
     """Integrated GPUs serve only where there is nothing else."""
     return [gpu for gpu in gpus if not gpu.integrated] or list(gpus)
 

@@ -1,7 +1,11 @@
 """One finding of the doctor."""
 
+import textwrap
 from dataclasses import dataclass
 from typing import Literal
+
+_STATUS_WIDTH = 8
+_NAME_WIDTH = 21
 
 
 @dataclass(frozen=True)
@@ -12,5 +16,8 @@ class Check:
     fix: str = ""
 
     def __str__(self) -> str:
-        line = f"{self.status:<8}{self.name:<19} {self.detail}"
-        return f"{line}\n{'':<28}fix: {self.fix}" if self.fix else line
+        """Three columns. Every line after the first stays in the third."""
+        text = f"{self.detail}\nfix: {self.fix}" if self.fix else self.detail
+        first, newline, rest = text.partition("\n")
+        rest = textwrap.indent(rest, " " * (_STATUS_WIDTH + _NAME_WIDTH + 1))
+        return f"{self.status:<{_STATUS_WIDTH}}{self.name:<{_NAME_WIDTH}} {first}{newline}{rest}"

@@ -1,4 +1,4 @@
-"""A real Slurm cluster of two nodes on loopback, with two pretend GPUs each."""
+"""A real Slurm cluster of two nodes on loopback. Each has two pretend GPUs of its own type, and n2 has a disk."""
 
 import os
 import shutil
@@ -37,12 +37,17 @@ PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 ReturnToService=2
 KillWait=2
-GresTypes=gpu
-NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=4 Gres=gpu:2
-NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=4 Gres=gpu:2
+GresTypes=gpu,nvme
+NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=4 Gres=gpu:mi210:2
+NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=4 Gres=gpu:mi250:2,nvme:100
 PartitionName=gpu Nodes=n1,n2 Default=YES State=UP PriorityTier=1
 PartitionName=urgent Nodes=n1,n2 State=UP PriorityTier=2
 PartitionName=small Nodes=n2 State=UP PriorityTier=1
+"""
+GRES = """
+NodeName=n1 Name=gpu Type=mi210 File={home}/n1gpu[0-1]
+NodeName=n2 Name=gpu Type=mi250 File={home}/n2gpu[0-1]
+NodeName=n2 Name=nvme Count=100 Flags=CountOnly
 """
 
 
@@ -92,9 +97,7 @@ def running_cluster():
         (home / "munge.key").chmod(0o600)
         host = socket.gethostname().partition(".")[0]
         (home / "slurm.conf").write_text(CONFIGURATION.format(home=home, host=host, ports=_free_ports(3)))
-        (home / "gres.conf").write_text(
-            "".join(f"NodeName={node} Name=gpu File={home}/{node}gpu[0-1]\n" for node in NODES)
-        )
+        (home / "gres.conf").write_text(GRES.format(home=home))
         for number in range(4):
             os.mknod(home / f"{NODES[number // 2]}gpu{number % 2}", stat.S_IFCHR | 0o666, os.makedev(240, number))
         cluster = Cluster(home)

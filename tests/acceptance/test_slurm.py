@@ -8,8 +8,6 @@ import pytest
 from harness import alive, need_modules, wait_for
 from slurm_cluster import running_cluster
 
-from pytest_ortrocm.backends.slurm.cluster import gpus_in
-
 pytestmark = pytest.mark.xdist_group("slurm")
 OK = {"command": ["true"]}
 EMULATED = ("--rocm-slurm", "--rocm-emulate=4")
@@ -32,12 +30,6 @@ def cluster(started_cluster, project):
         started_cluster.ask("scancel", "--user=root")
         started_cluster.ask("scontrol", "update", "nodename=n1,n2", "state=resume")
         started_cluster.await_idle()
-
-
-def test_gpus_are_counted_in_every_spelling():
-    assert [
-        gpus_in(gres) for gres in ("gpu:2", "gpu:mi210:4(S:0,1),gpu:mi100:1,mps:9", "(null)", "gpu:2(IDX:0-1)")
-    ] == [2, 5, 0, 2]
 
 
 @pytest.mark.parametrize("before", [[], ["salloc", "--nodes=2", "--ntasks=8", "--gres=gpu:2"]], ids=["jobs", "steps"])
@@ -124,6 +116,72 @@ def test_what_the_partition_cannot_supply_is_skipped(project, cluster):
     assert "needs --rocm-gpus=N" in run.message("every")
     assert project.run("--rocm-slurm", "--rocm-gpus=8", "-m", "every").status == 0
     assert "Slurm has no partition 'nope'" in project.run("--rocm-slurm", "--rocm-slurm-args=--partition=nope").out
+
+
+@pytest.mark.xfail(strict=True, reason="launches do not use Slurm.request yet")
+@pytest.mark.parametrize(
+    "before", [[], ["salloc", "--nodelist=n2", "--ntasks=4", "--gres=gpu:2,nvme:50"]], ids=["jobs", "steps"]
+)
+def test_a_gpu_type_and_further_resources_are_asked_for(project, cluster, before):
+    project.code(
+        "it.py",
+        """
+        import subprocess
+        step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
+        mark(sys.argv[1], subprocess.check_output(["scontrol", "show", "step", step], text=True))
+        """,
+    )
+    project.manifest(defaults={"script": "it.py"}, one={"gpus": 1, "args": ["one"]}, none={"args": ["none"]})
+    run = project.run(*EMULATED, "--rocm-slurm-args=--gres=gpu:mi250,nvme:10", before=before)
+    assert run.outcomes == {"one": "passed", "none": "passed"}
+    assert "2 GPUs on 1 node" in run.out
+    assert ("gpu:1" if before else "gpu:mi250:1") in project.marked("one")
+    assert "gpu:" not in project.marked("none")
+    assert all("nvme:10" in project.marked(name) for name in ("one", "none"))
+
+
+def test_only_gpus_of_the_type_count_and_what_no_node_has_is_refused(project, cluster):
+    project.manifest(it={**OK, "launcher": "mpirun", "gpus": 4, "nodes": 2})
+    run = project.run("--rocm-slurm", "--rocm-slurm-args=--gres gpu:mi210")
+    assert "2 GPUs on 2 nodes" in run.out
+    assert run.outcomes == {"it": "skipped"}
+    for gres in ("gpu:mi300", "gpu:mi210,nvme:1", "tape"):
+        run = project.run("--rocm-slurm", f"--rocm-slurm-args=--gres={gres}")
+        assert (run.status, "no node of partition gpu has" in run.out, "gpu:mi250:2" in run.out) == (4, True, True)
+
+
+@pytest.mark.parametrize("shell", [["--gres=gpu:2", "--cpus-per-task=4"], ["--gres=gpu:1"]], ids=["all", "small"])
+def test_inside_a_step_that_holds_the_allocation_it_explains_itself(project, cluster, shell):
+    project.manifest(it={**OK, "gpus": 1})
+    run = project.start(*EMULATED, before=["srun", *shell]).finish(60)
+    assert run.status == 4
+    assert "srun --pty bash" in run.out
+    assert "Traceback" not in run.out
+
+
+@pytest.mark.parametrize(
+    ("shell", "passed"),
+    [(["--overlap"], 2), (["--interactive", "--preserve-env"], 2), (["--exact", "--gres=gpu:1"], 1)],
+    ids=["overlap", "salloc's own", "part"],
+)
+def test_inside_a_step_that_leaves_room_the_room_is_used(project, cluster, shell, passed):
+    project.manifest(defaults={**OK, "launcher": "direct"}, narrow={"gpus": 1}, wide={"gpus": 2, "ranks": 1})
+    before = ["salloc", "--nodes=1", "--ntasks=4", "--gres=gpu:2", "srun", "--ntasks=1", *shell]
+    run = project.start(*EMULATED, before=before).finish(60)
+    assert (run.status, list(run.outcomes.values()).count("passed")) == (0, passed)
+
+
+def test_an_array_task_counts_only_its_own_node(project, cluster):
+    project.code("it.py", "mark(os.environ['SLURM_ARRAY_TASK_ID'])\nawait_mark('0', '1')")
+    project.manifest(here={"script": "it.py"}, spread={**OK, "launcher": "mpirun", "gpus": 4, "nodes": 2})
+    command = shlex.join([sys.executable, "-m", "pytest", "-rs", *EMULATED])
+    array = ["sbatch", "--array=0-1", "--gres=gpu:2", "--output=task-%a.log", f"--wrap={command}"]
+    project.spawn(*array).finish()
+    wait_for(lambda: not cluster.jobs(), "the array to end", 60)
+    for task in "01":
+        said = (project.path / f"task-{task}.log").read_text()
+        assert "2 GPUs on 1 node" in said
+        assert "1 passed, 1 skipped" in said
 
 
 def test_a_rejected_job_fails_with_slurms_reason(project, cluster):

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -135,6 +136,21 @@ def write_gpu_state(root, index, used=None, ecc=None, holder=None, lost=False, t
         _write_whole(device / "ras/umc_err_count", f"ue: {ecc}\nce: 7\n")
     if lost:
         (root / f"dev/dri/renderD{128 + index}").unlink()
+
+
+def write_nvidia_smi(folder, *rows):
+    """A stand-in that prints these rows, whatever it is asked."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "nvidia-smi").write_text("#!/bin/sh\n" + "".join(f"echo '{row}'\n" for row in rows))
+    (folder / "nvidia-smi").chmod(0o755)
+
+
+def compile_library(path, source):
+    """A shared library from C, to stand in for a driver's."""
+    require(shutil.which("cc"), "a C compiler")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", path], input=source, text=True, check=True)
+    return path
 
 
 # For scripts and tests that run in ranks, after MARKS: change the pretend sysfs of the rank's first GPU.

@@ -2,7 +2,7 @@
 
 from pytest_ortrocm.spec.modules import is_installed
 
-EFFECT = "without it torch starts HIP to count the GPUs, so suites that preload torch may run cold"
+EFFECT = "without it torch starts HIP to count the GPUs, so suites that preload DeepSpeed or ORTModule run cold"
 FIX = "pip install /opt/rocm/share/amd_smi, and use torch 2.4 or later"
 
 

@@ -9,8 +9,9 @@ import tarfile
 import time
 
 import pytest
-from harness import SHARED, needs_shared, write_topology
+from harness import SHARED, change_gpu, make_integrated, needs_shared, write_nvidia_smi, write_topology
 
+from pytest_ortrocm.cli.doctor import machine
 from pytest_ortrocm.devices import kfd
 from pytest_ortrocm.devices.gpu import Gpu
 from pytest_ortrocm.devices.inventory import discover
@@ -28,8 +29,8 @@ def some_gpus(number):
     return [Gpu(index, f"k{index}", "gfx90a", "MI210", f"GPU-{0xA0 + index:x}{'0' * 14}") for index in range(number)]
 
 
-def found(root, **env):
-    return discover({"ORTROCM_SYSROOT": str(root), "PATH": str(root), **env})
+def found(root, vendor="auto", **env):
+    return discover({"ORTROCM_SYSROOT": str(root), "PATH": str(root), **env}, vendor=vendor)
 
 
 @pytest.mark.parametrize(
@@ -125,12 +126,13 @@ def test_real_topologies(tmp_path, name, number, uuids, groups, sku, first):
     gpus = found(tmp_path).gpus
     assert [len({getattr(gpu, key) for gpu in gpus}) for key in ("key", "uuid", "group")] == [number, uuids, groups]
     assert (gpus[0].sku, gpus[0].uuid) == (sku, first)
+    assert len({gpu.pci for gpu in gpus}) == number
+    assert not any(gpu.integrated for gpu in gpus)
 
 
 def test_nvidia_gpus_serve_where_there_is_no_amd_one(tmp_path):
     rows = ["GPU-aa-1, 16160, 7.0, Tesla V100-SXM2-16GB", "GPU-bb-2, 81559, 9.0, NVIDIA H100 80GB HBM3"]
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\n" + "".join(f"echo '{row}'\n" for row in rows))
-    (tmp_path / "nvidia-smi").chmod(0o755)
+    write_nvidia_smi(tmp_path, *rows)
     inventory = found(tmp_path, CUDA_VISIBLE_DEVICES="GPU-bb,0", HIP_VISIBLE_DEVICES="")
     assert [(gpu.key, gpu.sku, gpu.arch) for gpu in inventory.visible] == [
         ("GPU-bb-2", "H100_80G", "sm_90"),
@@ -138,6 +140,74 @@ def test_nvidia_gpus_serve_where_there_is_no_amd_one(tmp_path):
     ]
     write_topology(tmp_path, 1)
     assert found(tmp_path).backend == "rocm"
+
+
+def test_pci_addresses_are_spelled_as_hip_spells_them(tmp_path):
+    write_topology(tmp_path, 3)
+    change_gpu(tmp_path, 1, domain=1, location_id=0xC80B)  # the fourth partition of device 1
+    change_gpu(tmp_path, 2, location_id=None)
+    assert [gpu.pci for gpu in found(tmp_path).gpus] == ["0000:10:00.0", "0001:c8:01.3", ""]
+    rows = ["GPU-a, 81559, 9.0, NVIDIA H100, 00000001:1B:00.0", "GPU-b, 81559, 9.0, NVIDIA H100, [N/A]"]
+    write_nvidia_smi(tmp_path, *rows)
+    assert [(gpu.model, gpu.pci) for gpu in found(tmp_path, "nvidia").gpus] == [("H100", "0001:1b:00.0"), ("H100", "")]
+
+
+@pytest.mark.parametrize(
+    ("changes", "model", "integrated"),
+    [
+        ({"gfx_target_version": 90402, "device_id": 0x74A9}, "MI300X", False),
+        ({"gfx_target_version": 90402, "device_id": 0x74BD}, "MI300X", False),
+        ({"gfx_target_version": 90402, "device_id": 0x74B9}, "MI325X", False),
+        ({"gfx_target_version": 90402, "device_id": 0x74A0}, "MI300A", False),
+        ({"gfx_target_version": 110000, "device_id": 0x744C}, "gfx1100", False),
+        ({"gfx_target_version": 90012, "device_id": 0x1638}, "gfx90c", True),
+        ({"gfx_target_version": 110501, "device_id": 0x1586}, "gfx1151", True),
+        ({"gfx_target_version": None, "device_id": 0x15DD, "cpu_cores_count": 8}, "unknown", True),
+    ],
+)
+def test_models_and_integrated_gpus_are_recognised(tmp_path, changes, model, integrated):
+    write_topology(tmp_path, 1)
+    change_gpu(tmp_path, 0, **changes)
+    assert [(gpu.model, gpu.integrated) for gpu in found(tmp_path).gpus] == [(model, integrated)]
+
+
+@pytest.mark.parametrize(
+    ("amd", "nvidia", "vendor", "backend", "said"),
+    [
+        ("integrated", True, "auto", "cuda", "--rocm-vendor=amd"),
+        ("integrated", True, "amd", "rocm", ""),
+        ("integrated", False, "auto", "rocm", ""),
+        ("card", True, "auto", "rocm", "--rocm-vendor=nvidia"),
+        ("card", True, "nvidia", "cuda", ""),
+        ("card", False, "nvidia", "cpu", "--rocm-vendor=nvidia"),
+        (None, True, "amd", "cpu", "--rocm-vendor=amd"),
+    ],
+)
+def test_whose_gpus_serve(tmp_path, amd, nvidia, vendor, backend, said):
+    write_topology(tmp_path, 1 if amd else 0)
+    if amd == "integrated":
+        make_integrated(tmp_path, 0)
+    if nvidia:
+        write_nvidia_smi(tmp_path, "GPU-aa-1, 24564, 8.9, NVIDIA GeForce RTX 4090")
+        (tmp_path / "dev/nvidiactl").touch()
+    inventory = found(tmp_path, vendor)
+    remark = inventory.other_vendor + inventory.why_none
+    assert (inventory.backend, said in remark, bool(remark)) == (backend, True, bool(said))
+
+
+def test_another_slurm_jobs_gpus_are_no_loss(tmp_path, monkeypatch):
+    write_topology(tmp_path, 3)
+    hidden = {"renderD128", "renderD130"}
+    refusal = OSError(errno.EPERM, os.strerror(errno.EPERM))  # this stands in for the device cgroup
+    monkeypatch.setattr(kfd, "_try_open", lambda path: refusal if path.name in hidden else None)
+    assert len(found(tmp_path).losses) == 2
+    inventory = found(tmp_path, SLURM_JOB_ID="7")
+    assert ([gpu.key for gpu in inventory.gpus], inventory.losses) == (["render129"], [])
+    monkeypatch.setattr(os, "access", lambda path, mode: os.path.basename(path) not in hidden)
+    checks = machine.checks(inventory, {"ORTROCM_SYSROOT": str(tmp_path), "ORTROCM_LOCK_DIR": str(tmp_path / "locks")})
+    assert {check.status for check in checks if check.name in ("GPUs", "device files")} == {"ok"}
+    hidden.add("renderD129")
+    assert "Slurm job 7 was given none" in found(tmp_path, SLURM_JOB_ID="7").losses[0]
 
 
 def test_an_nvidia_driver_without_its_tool_is_named(tmp_path):

@@ -24,6 +24,10 @@ RUN python -c "from importlib.metadata import version; print('torch==' + version
         "deepspeed==${DEEPSPEED_VERSION}" fairscale==0.4.13 lightning==2.4.0 transformers==4.44.2 \
         numpy==1.26.4 onnx==1.16.2 ninja scikit-learn setuptools
 
+# With amdsmi, torch 2.4 and later count GPUs without starting HIP. Without it, importing DeepSpeed starts HIP, and
+# suites run cold. ROCm's own copy matches its library.
+RUN python -c "import amdsmi" || python -m pip install /opt/rocm/share/amd_smi
+
 # An onnxruntime-training wheel built for this ROCm and Python: a file under wheels/, or a URL.
 # There is no GPU during a build, so the architectures for ORTModule's extensions are named.
 ARG ORT_WHEEL

@@ -32,7 +32,8 @@ def torch_distributed(process_group):
 def test_mean_gradient_equals_one_process(request, device, rank, world_size, library):
     total = request.getfixturevalue(library)
     data = toy.batches(device, rows=4 * world_size, steps=1)
-    model, reference = toy.network(device), toy.network(device)
+    model = toy.network(device)
+    reference = toy.network(device)
 
     with ort_runs(1):
         toy.backward(ORTModule(model), toy.share(data, rank, world_size)[0])

@@ -71,7 +71,8 @@ USES = {
 @pytest.mark.parametrize("use", USES)
 def test_function_equals_pytorch(device, use):
     data = toy.batches(device)
-    model, reference = Between(USES[use], device), Between(USES[use], device)
+    model = Between(USES[use], device)
+    reference = Between(USES[use], device)
 
     with ort_runs(len(data)):
         losses = toy.train(ORTModule(model), toy.adam(model), data)

@@ -10,7 +10,9 @@ from onnxruntime.training.ortmodule import ORTModule
 from transformers import BertForSequenceClassification
 
 ACCURACY = 0.9
-STEPS, ROWS, LENGTH = 30, 8, 12
+STEPS = 30
+ROWS = 8
+LENGTH = 12
 PRETRAINED = os.environ.get("BERT_MODEL")
 LEARNING_RATE = 2e-5 if PRETRAINED else 1e-3
 
@@ -46,7 +48,8 @@ def fine_tune(model, data, unseen):
 @bert.without_deprecations
 def test_fine_tuning_tracks_pytorch(device):
     reference = classifier().to(device).train()
-    data, unseen = [sentences(reference, ROWS, seed) for seed in range(STEPS)], sentences(reference, 64, STEPS)
+    data = [sentences(reference, ROWS, seed) for seed in range(STEPS)]
+    unseen = sentences(reference, 64, STEPS)
 
     with ort_runs(STEPS, evaluations=1):
         losses, accuracy = fine_tune(ORTModule(copy.deepcopy(reference)), data, unseen)

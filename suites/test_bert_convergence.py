@@ -9,7 +9,8 @@ from onnxruntime.training.ortmodule import ORTModule
 
 from pytest_ortrocm import record_metric
 
-STEPS, ROWS = 40, 8
+STEPS = 40
+ROWS = 8
 
 
 @without_deprecations

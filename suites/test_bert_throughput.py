@@ -10,7 +10,9 @@ from onnxruntime.training.ortmodule import ORTModule
 
 from pytest_ortrocm import record_metric
 
-WARM_UP, STEPS, ROWS = 5, 50, 16
+WARM_UP = 5
+STEPS = 50
+ROWS = 16
 
 
 def measure(training):

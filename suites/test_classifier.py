@@ -9,7 +9,8 @@ from onnxruntime.training.ortmodule import ORTModule
 from torch import nn
 
 ACCURACY = 0.93
-STEPS, ROWS = 400, 128
+STEPS = 400
+ROWS = 128
 
 
 def classifier(pixels, device):

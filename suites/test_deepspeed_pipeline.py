@@ -7,7 +7,8 @@ from harness.proof import ort_runs
 from onnxruntime.training.ortmodule.experimental.pipe import ORTPipelineModule
 from torch.nn.functional import mse_loss
 
-ROWS, MICRO_BATCHES = 4, 2
+ROWS = 4
+MICRO_BATCHES = 2
 
 
 @pytest.mark.usefixtures("process_group")

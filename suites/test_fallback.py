@@ -43,7 +43,8 @@ def loss_fn(outputs, targets):
 
 def assert_trains_as_pytorch(device, spoil, steps_in_ort):
     data = toy.batches(device)
-    model, reference = ORTModule(spoil(toy.network(device))), spoil(toy.network(device))
+    model = ORTModule(spoil(toy.network(device)))
+    reference = spoil(toy.network(device))
     with ort_runs(steps_in_ort):
         losses = toy.train(model, toy.adam(model), data, loss_fn)
     toy.assert_close(losses, toy.train(reference, toy.adam(reference), data, loss_fn))

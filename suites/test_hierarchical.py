@@ -26,7 +26,8 @@ def wrapped_paths(module, path=()):
 )
 def test_wraps_what_exports(device, build, wrapped):
     data = toy.batches(device)
-    model, reference = HierarchicalORTModule(build(device)), build(device)
+    model = HierarchicalORTModule(build(device))
+    reference = build(device)
 
     with ort_runs(len(data) * len(wrapped)):
         losses = toy.train(model, toy.adam(model), data)

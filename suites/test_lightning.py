@@ -52,7 +52,8 @@ def fit(network, device):
 
 @pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")  # tuning hints
 def test_equals_the_plain_module(device):
-    model, reference = toy.network(device), toy.network(device)
+    model = toy.network(device)
+    reference = toy.network(device)
 
     with ort_runs(EPOCHS * (toy.STEPS - 1), evaluations=EPOCHS):
         loss = fit(ORTModule(model), device)

@@ -18,13 +18,23 @@ SCALE = 1024.0
 HALF_PRECISION = {"rtol": 1e-2, "atol": 5e-3}
 
 
+def grad_scaler(device):
+    if hasattr(torch.amp, "GradScaler"):
+        return torch.amp.GradScaler(device.type, init_scale=SCALE)
+    if device.type == "cpu":
+        pytest.skip("loss scaling on the CPU needs torch 2.3")
+    return torch.cuda.amp.GradScaler(init_scale=SCALE)
+
+
 class ScaledTraining:
+    """One rank's replica, with its optimizer and loss scaler."""
+
     def __init__(self, device):
         self.device = device
         self.model = toy.network(device)
         self.replica = DistributedDataParallel(ORTModule(self.model))
         self.optimizer = toy.adam(self.model)
-        self.scaler = torch.amp.GradScaler(device.type, init_scale=SCALE)
+        self.scaler = grad_scaler(device)
 
     def step(self, inputs, targets):
         """Take a step, and return the gradients as they were before unscaling."""

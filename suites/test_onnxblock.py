@@ -35,7 +35,8 @@ def test_loss_and_gradients(device, tmp_path, name):
 
 
 def test_sgd(device, tmp_path):
-    model, data = toy.network("cpu"), toy.batches("cpu")
+    model = toy.network("cpu")
+    data = toy.batches("cpu")
     generate(tmp_path, model, MSE, artifacts.OptimType.SGD)
     trainer = Trainer(tmp_path, device)
 
@@ -44,7 +45,8 @@ def test_sgd(device, tmp_path):
 
 
 def test_adamw_with_decay_and_clipping(device, tmp_path):
-    model, data = toy.network("cpu"), toy.batches("cpu")
+    model = toy.network("cpu")
+    data = toy.batches("cpu")
     settings = {"betas": (0.8, 0.9), "weight_decay": 0.1}
     block = onnxblock.optim.AdamW(**settings, eps=toy.ADAM["eps"], clip_grad=onnxblock.optim.ClipGradNorm(CLIP))
     generate(tmp_path, model, MSE, block)
@@ -59,7 +61,8 @@ def test_adamw_with_decay_and_clipping(device, tmp_path):
 
 
 def test_artifacts_with_a_frozen_layer_train_evaluate_and_export(device, tmp_path):
-    model, (*data, unseen) = toy.network("cpu"), toy.batches("cpu")
+    model = toy.network("cpu")
+    *data, unseen = toy.batches("cpu")
     model[0].requires_grad_(False)
     generate(tmp_path, model, MSE, frozen=[name for name, p in model.named_parameters() if not p.requires_grad])
     trainer = Trainer(tmp_path, device)

@@ -46,7 +46,8 @@ class Pretraining:
     def __init__(self, device, wrap=None, learning_rate=1e-4):
         torch.manual_seed(0)
         model = BertForMaskedLM(config(os.environ["BERT_SIZE"])).to(device).train()
-        self.device, self.length = device, model.config.max_position_embeddings
+        self.device = device
+        self.length = model.config.max_position_embeddings
         self.model = wrap(model) if wrap else model
         self.optimizer = torch.optim.AdamW(model.parameters(), learning_rate, eps=1e-6)
 

@@ -16,7 +16,8 @@ def load(mnist_folder=None):
     from sklearn.datasets import load_digits
 
     pixels, labels = load_digits(return_X_y=True)
-    images, labels = torch.tensor(pixels / 16, dtype=torch.float32), torch.tensor(labels)
+    images = torch.tensor(pixels / 16, dtype=torch.float32)
+    labels = torch.tensor(labels)
     held_out = torch.arange(len(labels)) % 5 == 0
     return [(images[rows], labels[rows]) for rows in (~held_out, held_out)]
 

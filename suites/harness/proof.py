@@ -25,7 +25,8 @@ def ort_runs(steps=0, *, evaluations=0):
         _providers_of(InferenceAgent, "run_forward") as evaluation,
     ):
         yield
-    ran, expected = (len(forward), len(backward), len(evaluation)), (steps, steps, evaluations)
+    ran = (len(forward), len(backward), len(evaluation))
+    expected = (steps, steps, evaluations)
     assert ran == expected, f"ONNX Runtime ran {ran} forward, backward and evaluation passes instead of {expected}"
     strays = {*forward, *backward, *evaluation} - {expected_provider()}
     assert not strays, f"ONNX Runtime ran on {', '.join(strays)} instead of {expected_provider()}"

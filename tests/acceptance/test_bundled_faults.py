@@ -6,15 +6,16 @@ import subprocess
 import sys
 import xml.etree.ElementTree as ET
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
+from harness import ROOT
 
-ROOT = Path(__file__).resolve().parent.parent
-
-pytestmark = pytest.mark.skipif(
-    not all(map(find_spec, ("torch", "onnxruntime", "fairscale"))), reason="needs the stack that `make setup` installs"
-)
+pytestmark = [
+    pytest.mark.skipif(
+        not all(map(find_spec, ("torch", "onnxruntime", "fairscale"))), reason="needs the stack of `make setup`"
+    ),
+    pytest.mark.xdist_group("bundled"),  # so that only one worker makes the run
+]
 
 FORCED_FALLBACK = """
 import os
@@ -46,16 +47,27 @@ FAULTS = {
     ),
 }
 
+# Appended to the onnxblock suite: its ranks then believe that they have an AMD GPU.
+ON_ROCM = """
+@pytest.fixture
+def device(monkeypatch):
+    monkeypatch.setenv("ORTROCM_BACKEND", "rocm")
+    return torch.device("cuda", 0)
+"""
+
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    """One run for all the faults, so that they share a warm parent. Gives its JUnit cases."""
+    """One run for all the faults, so that they share a warm parent. Gives its JUnit cases and its output."""
     folder = tmp_path_factory.mktemp("faults")
     shutil.copytree(ROOT / "suites", folder / "suites")
     for suite, _, code, _ in FAULTS.values():
         with open(folder / "suites" / f"test_{suite}.py", "a") as file:
             file.write(f"\n{code}\n")
+    with open(folder / "suites/test_onnxblock.py", "a") as file:
+        file.write(ON_ROCM)
     cases = [f"suites/suites.toml::{suite}::{case}" for suite, case, *_ in FAULTS.values()]
+    cases.append("suites/suites.toml::onnxblock::test_sgd")
     env = {name: value for name, value in os.environ.items() if not name.endswith("_VISIBLE_DEVICES")}
     process = subprocess.run(
         [sys.executable, "-m", "pytest", "--rocm-emulate=4", "--rocm-strict", "--junitxml=junit.xml", *cases],
@@ -66,11 +78,19 @@ def run(tmp_path_factory):
         timeout=600,
     )
     assert process.returncode == pytest.ExitCode.TESTS_FAILED, process.stdout + process.stderr
-    return list(ET.parse(folder / "junit.xml").iter("testcase"))
+    return list(ET.parse(folder / "junit.xml").iter("testcase")), process.stdout
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_suite_catches(run, fault):
     _, case, _, message = FAULTS[fault]
-    (failure,) = [failure for entry in run if entry.get("name").endswith(case) for failure in entry.iter("failure")]
+    entries, _ = run
+    (failure,) = [found for entry in entries if entry.get("name").endswith(case) for found in entry.iter("failure")]
     assert message in f"{failure.get('message')} {failure.text}"
+
+
+def test_on_rocm_the_training_api_runs_on_the_cpu_and_says_so(run):
+    entries, output = run
+    (entry,) = [entry for entry in entries if entry.get("name").endswith("test_sgd")]
+    assert not {child.tag for child in entry} & {"failure", "error", "skipped"}
+    assert "takes no ROCm device, so this ran on the CPU provider" in output

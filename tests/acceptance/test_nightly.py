@@ -4,6 +4,8 @@ import hashlib
 import json
 import zipfile
 
+import pytest
+
 TRAIN = """
 import sys
 from pytest_ortrocm import record_metric
@@ -31,6 +33,7 @@ direction = "at_least"
 """
 
 
+@pytest.mark.oldest_pytest
 def test_a_recorded_baseline_catches_a_changed_learning_rate(project):
     project.gpus(1)
     project.write("it.py", TRAIN)
@@ -92,7 +95,8 @@ def test_data_is_fetched_only_for_suites_that_will_run(project):
 
 def test_baselines_are_missed_aloud_and_written_only_where_that_is_safe(project):
     project.write("it.py", "import pytest_ortrocm as p, sys\np.record_metric('loss', 2)\nexit(int(sys.argv[1]))")
-    real, own = project.write("real.json", '{"loss": 1}'), project.write("own.csv", "step,loss\n0,1")
+    real = project.write("real.json", '{"loss": 1}')
+    own = project.write("own.csv", "step,loss\n0,1")
 
     def suite(status, **gate):
         return {"script": "it.py", "args": [status], "gates": {"g": {"direction": "at_most", **gate}}}

@@ -7,11 +7,12 @@ import sys
 import sysconfig
 import venv
 import zipfile
-from pathlib import Path
 
 import pytest
+from harness import ROOT
 
-ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.xdist_group("packaging")  # so that only one worker builds the wheel
+
 MARKED_TEST = """
 import os, sys
 import pytest, pytest_ortrocm
@@ -69,12 +70,14 @@ def test_the_wheel_holds_the_package_its_data_and_the_suites(wheel, repository):
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_installed_elsewhere_it_runs_a_manifest_and_a_marked_test(origin, wheel, repository, tmp_path):
-    home, project = tmp_path / "venv", tmp_path / "project"
+    home = tmp_path / "venv"
+    project = tmp_path / "project"
     venv.create(home, symlinks=True)
     # Borrow pytest, pip and hatchling. The .pth file that leads to this checkout is not read from there.
     [site] = home.glob("lib/python*/site-packages")
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    python, ortrocm = home / "bin/python", home / "bin/ortrocm"
+    python = home / "bin/python"
+    ortrocm = home / "bin/ortrocm"
     offline = ("--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--ignore-installed")
     source = wheel if origin == "wheel" else f"git+{repository.as_uri()}"
     run(python, "-m", "pip", "install", *offline, source, cwd=tmp_path)

@@ -11,7 +11,7 @@ import pytest
 
 from pytest_ortrocm.devices import inventory
 from pytest_ortrocm.devices.gpu import Gpu
-from scripts import host, run_suites, steps
+from scripts import extra_environments, host, run_suites, steps
 from scripts.setup_venv import EXTENSIONS, PLUGINS, ROOT, Venv
 from scripts.steps import SetupError
 
@@ -109,6 +109,25 @@ def test_packages_that_cannot_be_installed_stop_set_up(venv):
     with pytest.raises(SetupError, match="cannot be installed"):
         venv.set_up()
     assert not list((venv.folder / BUILT).iterdir())
+
+
+def test_hip_is_installed_once_and_needs_micromamba(venv, monkeypatch):
+    path = os.environ["PATH"]
+    monkeypatch.setenv("PATH", str(venv.bin))
+    with pytest.raises(SetupError, match="micromamba was not found"):
+        steps.perform([extra_environments.hip(venv.root)])
+
+    write(venv.bin / "micromamba", f'{TOOL}mkdir "$4"\n').chmod(0o755)
+    monkeypatch.setenv("PATH", f"{venv.bin}:{path}")
+    for _ in range(2):
+        steps.perform([extra_environments.hip(venv.root)])
+    (call,) = (venv.folder / "calls").read_text().splitlines()
+    assert call.endswith(f"--prefix {venv.root}/.venv-rocm --channel conda-forge hip-runtime-amd=6.3.3")
+
+
+def test_the_oldest_pytest_that_is_tested_is_the_oldest_that_is_supported():
+    oldest = extra_environments.OLDEST_PYTEST[0].removeprefix("pytest==").removesuffix(".0")
+    assert f'"pytest>={oldest}"' in (ROOT / "pyproject.toml").read_text()
 
 
 def test_long_step_shows_that_it_is_alive(monkeypatch, capsys):
@@ -232,6 +251,8 @@ def test_scripts_need_only_the_standard_library():
         ("run", 'scripts.run_suites -m "not nightly"'),
         ("nightly", "scripts.run_suites -m nightly"),
         ("test", "loadgroup tests"),
+        ("test-oldest", "-m oldest_pytest tests/acceptance"),
+        ("test-recent", "-m recent_torch tests"),
         ("bench", "-m benchmarks"),
     ],
 )

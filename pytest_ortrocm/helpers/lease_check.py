@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from pytest_ortrocm.helpers.gpu_runtime import Runtime
 
     Masks = dict[str, str | None]
+    View = tuple[Runtime, Masks, list[str]]  # the devices that a runtime sees under some masks
 
 ROCR = "ROCR_VISIBLE_DEVICES"
 HIP = "HIP_VISIBLE_DEVICES"
@@ -40,6 +41,7 @@ class LeaseCheck:
         self._local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         self._given: Masks = {name: os.environ.get(name) for name in (ROCR, HIP, CUDA)}
         self._masks = dict(self._given)
+        self._last_changed = self._given  # the latest masks that differed from the given ones
         self._started: dict[Runtime, Masks] = {}  # each runtime that has started, and the masks that it read
         self._late_pin: str | None = None  # the variable with which the rank chose its GPU after a runtime started
         self._judged: object = None  # the state for which ``_verdict`` holds
@@ -53,7 +55,7 @@ class LeaseCheck:
         if state != self._judged:
             self._verdict = self._judge(runtimes, final)
             self._judged = state
-        late_pin = self._pinned_too_late()
+        late_pin = self._pinned_too_late(runtimes)
         return self._verdict or late_pin
 
     def needs_fresh_launch(self) -> bool:
@@ -81,6 +83,8 @@ class LeaseCheck:
             return
         self._note_starts()
         self._masks[name] = value
+        if self._masks != self._given:
+            self._last_changed = dict(self._masks)
         # Rank 0 is left out: its GPU is the default one, so it is in the right place either way.
         if self._started and 0 < self._local_rank < len(self._lease) and value in self._pins(name):
             self._late_pin = name
@@ -99,19 +103,7 @@ class LeaseCheck:
         return runtimes
 
     def _judge(self, runtimes: list[Runtime], final: bool) -> str | None:
-        views: list[tuple[Runtime, Masks, list[str]]] = []
-        for runtime in runtimes:
-            masks_read = self._started.get(runtime)
-            if masks_read is not None:
-                views.append((runtime, masks_read, runtime.devices()))
-            if self._masks not in (self._given, masks_read):
-                # The masks were left changed: they hold for the rank's children, and for a runtime that starts later.
-                seen = gpu_runtime.devices_for_a_child(runtime)
-                if seen is not None and (masks_read is None or self._outside(runtime, self._masks, seen)):
-                    views.append((runtime, self._masks, seen))
-            elif masks_read is None and final and runtime.backend == self._backend:
-                views.append((runtime, self._masks, runtime.devices() if runtime.start() else []))
-
+        views = self._views(runtimes, final)
         for runtime, masks, seen in views:
             outside = self._outside(runtime, masks, seen)
             if outside:
@@ -126,6 +118,32 @@ class LeaseCheck:
             if problem:
                 return problem
         return self._torch_problem(runtimes, final)
+
+    def _views(self, runtimes: list[Runtime], final: bool) -> list[View]:
+        views: list[View] = []
+        for runtime in runtimes:
+            if runtime in self._started:
+                views.append(self._view(runtime))
+            masks_read = self._started.get(runtime)
+            if self._masks not in (self._given, masks_read):
+                # The masks were left changed: they hold for the rank's children, and for a runtime that starts later.
+                seen = gpu_runtime.devices_for_a_child(runtime)
+                if seen is not None and (masks_read is None or self._outside(runtime, self._masks, seen)):
+                    views.append((runtime, self._masks, seen))
+            elif masks_read is None and final and runtime.backend == self._backend:
+                views.append((runtime, self._masks, runtime.devices() if runtime.start() else []))
+        return views
+
+    def _view(self, runtime: Runtime) -> View:
+        seen = runtime.devices()
+        if (
+            isinstance(runtime, gpu_runtime.Hip)
+            and self._started[runtime] == self._given
+            and len(seen) < len(self._lease)
+        ):
+            # HIP counts as started once HSA is. If MPI started HSA, HIP may have read masks that were set later.
+            self._started[runtime] = self._last_changed
+        return runtime, self._started[runtime], seen
 
     def _outside(self, runtime: Runtime, masks: Masks, seen: list[str]) -> list[str]:
         if runtime.backend != self._backend:
@@ -187,13 +205,15 @@ class LeaseCheck:
             return False
         return cuda.split(",")[:count] != [str(index) for index in range(count)]
 
-    def _pinned_too_late(self) -> str | None:
+    def _pinned_too_late(self, runtimes: list[Runtime]) -> str | None:
         """Reported once, since it concerns only the case that did it."""
         name = self._late_pin
         self._late_pin = None
         if name is None:
             return None
-        for runtime in self._started:
+        for runtime in runtimes:
+            if runtime not in self._started or (isinstance(runtime, gpu_runtime.Hsa) and name != ROCR):
+                continue
             count = len(runtime.devices())
             if count > 1:
                 return (

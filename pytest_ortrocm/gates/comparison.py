@@ -145,12 +145,12 @@ class Tally:
         if not self.failed:
             return "; ".join([f"{self.compared} of {self.compared} values pass", *self.scalars[:MAX_IN_MESSAGE]])
         parts = self.problems[:MAX_IN_MESSAGE]
-        if self.differences:
-            if self.failed_steps:
-                where = _at_steps([*sorted(self.failed_steps)]) + _on_ranks([*sorted(self.failed_ranks)])
-            else:
-                where = f": {self.differences[0]}"
-            parts.append(f"{len(self.differences)} of {self.compared} values fail{where}")
+        share = f"{len(self.differences)} of {self.compared} values fail"
+        if self.failed_steps:
+            # The ranks come before the steps, whose list pytest's short summary may cut.
+            parts.append(share + _on_ranks([*sorted(self.failed_ranks)]) + _at_steps([*sorted(self.failed_steps)]))
+        elif self.differences:
+            parts.append(f"{share}: {self.differences[0]}")
         return "; ".join(parts)
 
 

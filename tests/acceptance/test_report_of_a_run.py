@@ -39,7 +39,7 @@ def test_a_red_run_names_the_rank_that_is_off_and_repeats_a_script(project, brow
     browser.open(project.path / "report")
     assert (run.status, browser.each(".verdict")) == (1, ["failed"])
     assert browser.each("#failures .name") == ["crash", "train::convergence"]
-    assert browser.each("#failures .message")[1] == "1 of 4 values fail at step 1 on rank 1"
+    assert browser.each("#failures .message")[1] == "1 of 4 values fail on rank 1 at step 1"
     assert browser.each(".legend span") == ["baseline", "rank 0", "rank 1: 1 failed step"]
     assert "suites.toml::crash" in shlex.split(browser.each("#failures .repeat pre")[0])
     browser.click("#failures .own-logs a[href$='stderr.log']")

@@ -90,7 +90,7 @@ def test_each_gate_stands_alone(train):
 @pytest.mark.parametrize(
     ("ranks", "cause"),
     [
-        ([[3, 2], [3, 9], [3, 2]], "1 of 6 values fail at step 1"),
+        ([[3, 2], [3, 9], [3, 2]], "1 of 6 values fail on rank 1 at step 1"),
         ([[3, 2], [3]], "rank 1 lacks steps of loss that another rank has: 1"),
         ([], "the run is empty"),
     ],
@@ -167,7 +167,7 @@ def test_each_rank_has_its_own_curve_and_the_one_that_is_off_is_named(train):
     Path("base.csv").write_text("step,loss\n0,3\n1,2\n")
     train(*([3, 9] if rank == 10 else [3, 2] for rank in range(11)))
     (case,) = judged(LOSS)
-    assert case.message == "1 of 22 values fail at step 1 on rank 10"
+    assert case.message == "1 of 22 values fail on rank 10 at step 1"
     assert "loss at step 1 on rank 10 is 9, baseline 2" in case.detail
     good = [(rank, [(0, 3), (1, 2)], []) for rank in range(10)]
     assert [(c.rank, c.actual, c.failed_steps) for c in case.curves] == [*good, (10, [(0, 3), (1, 9)], [1])]

@@ -17,6 +17,10 @@ _LOST_PEER = re.compile(
     r"|failed to recv|Socket closed|MPI_ERR_PROC_(FAILED|ABORTED)|NCCL communicator was aborted|Application timeout",
     re.I,
 )
+# What gloo and torch say when a collective times out or does not match.
+_COLLECTIVE_ERROR = re.compile(
+    r"Timed out waiting \d+ms for|Watchdog caught collective|op\.preamble|Detected mismatch between collectives"
+)
 _OUT_OF_MEMORY = re.compile(
     r"OutOfMemory|(HIP|CUDA)( error:| failure \d+:)? out of memory|\bMemoryError|std::bad_alloc|ErrorMemoryAllocation"
     r"|Failed to allocate memory|can't allocate memory|_STATUS_ALLOC_FAILED|smaller than requested bytes"
@@ -39,7 +43,9 @@ class Finding:
 def name_ranks(ranks: Collection[int], world: int) -> str:
     if len(ranks) == 1:
         return f"rank {next(iter(ranks))}"
-    return f"all {world} ranks" if len(ranks) == world else f"ranks {', '.join(map(str, sorted(ranks)))}"
+    if len(ranks) == world:
+        return f"all {world} ranks"
+    return f"ranks {', '.join(map(str, sorted(ranks)))}"
 
 
 def by_value(values: Mapping[int, T]) -> dict[T, list[int]]:
@@ -67,37 +73,75 @@ def ran_out_of_memory(texts: Iterable[str]) -> bool:
     return any(map(_OUT_OF_MEMORY.search, texts))
 
 
+def is_collective_error(message: str) -> bool:
+    """Whether a rank failed because of what another rank did or did not do."""
+    return bool(_LOST_PEER.search(message) or _COLLECTIVE_ERROR.search(message))
+
+
 def explain_findings(findings: Sequence[Finding], world: int) -> tuple[str, list[str]]:
     """A headline and a paragraph for each distinct error: the first cause first, and one traceback for each place."""
-    groups: dict[tuple[str, str, bool], list[Finding]] = defaultdict(list)
-    for finding in sorted(findings, key=lambda finding: (bool(_LOST_PEER.search(finding.message)), finding.time)):
-        kind = finding.message.partition(":")[0].partition(" ")[0] if finding.where else finding.message
-        groups[finding.where or finding.detail, kind, finding.died].append(finding)
-    headline, paragraphs = "", []
-    cause = next(iter(groups.values()))
-    for group in groups.values():
-        first, ranks = group[0], {finding.rank for finding in group}
-        title = name_ranks(ranks, world)
-        messages = by_value({finding.rank: _ADDRESS.sub("0x...", finding.message) for finding in group})
-        if group is cause:
-            alike = next(alike for alike in messages.values() if first.rank in alike)
-            who = "" if world == 1 and not first.died else f"{name_ranks(alike, world)}: "
-            headline = f"{who}{first_line(first.message)}"
-        elif _LOST_PEER.search(first.message) and not _LOST_PEER.search(cause[0].message):
-            paragraphs.append(
-                f"{title}, a follow-on error after rank {cause[0].rank} failed: {first_line(first.message)}"
-            )
+    cause, *later = _group_by_place(findings)
+    paragraphs = _show_group(cause, _name_group(cause, world), world)
+    for group in later:
+        title = _name_group(group, world)
+        if _lost_peer(group[0]) and not _lost_peer(cause[0]):
+            message = first_line(group[0].message)
+            paragraphs.append(f"{title}, a follow-on error after rank {cause[0].rank} failed: {message}")
             continue
-        elif ranks - {finding.rank for finding in cause}:
-            title += f", {max(first.time - cause[0].time, 0):.1f} s after rank {cause[0].rank} (possibly a follow-on)"
-        if first.died or not first.detail:
-            paragraphs.append(f"{title}: {first.message}\n{first.detail}".rstrip())
+        if _ranks_of(group) - _ranks_of(cause):
+            delay = max(group[0].time - cause[0].time, 0)
+            title += f", {delay:.1f} s after rank {cause[0].rank} (possibly a follow-on)"
+        paragraphs += _show_group(group, title, world)
+    return _headline(cause, world), paragraphs
+
+
+def _lost_peer(finding: Finding) -> bool:
+    return bool(_LOST_PEER.search(finding.message))
+
+
+def _ranks_of(group: Sequence[Finding]) -> set[int]:
+    return {finding.rank for finding in group}
+
+
+def _name_group(group: Sequence[Finding], world: int) -> str:
+    return name_ranks(_ranks_of(group), world)
+
+
+def _group_by_place(findings: Sequence[Finding]) -> list[list[Finding]]:
+    """Findings with one kind of error in one place, in the order of time, and those about a lost peer last."""
+    groups: dict[tuple[str, str, bool], list[Finding]] = defaultdict(list)
+    for finding in sorted(findings, key=lambda finding: (_lost_peer(finding), finding.time)):
+        if finding.where:
+            error_class = finding.message.partition(":")[0].partition(" ")[0]
+            groups[finding.where, error_class, finding.died].append(finding)
         else:
-            shown = f" (as rank {first.rank} shows it)" if len(ranks) > 1 else ""
-            paragraphs.append(f"{title}{shown}:\n{first.detail.rstrip()}")
-        others = [(text, alike) for text, alike in messages.items() if first.rank not in alike]
-        paragraphs += [f"{name_ranks(alike, world)}, in the same place: {text}" for text, alike in others]
-    return headline, paragraphs
+            groups[finding.detail, finding.message, finding.died].append(finding)
+    return list(groups.values())
+
+
+def _by_message(group: Sequence[Finding]) -> dict[str, list[int]]:
+    return by_value({finding.rank: _ADDRESS.sub("0x...", finding.message) for finding in group})
+
+
+def _headline(cause: Sequence[Finding], world: int) -> str:
+    first = cause[0]
+    if world == 1 and not first.died:
+        return first_line(first.message)
+    alike = next(ranks for ranks in _by_message(cause).values() if first.rank in ranks)
+    return f"{name_ranks(alike, world)}: {first_line(first.message)}"
+
+
+def _show_group(group: Sequence[Finding], title: str, world: int) -> list[str]:
+    first = group[0]
+    if first.died or not first.detail:
+        paragraphs = [f"{title}: {first.message}\n{first.detail}".rstrip()]
+    else:
+        whose = f" (as rank {first.rank} shows it)" if len(_ranks_of(group)) > 1 else ""
+        paragraphs = [f"{title}{whose}:\n{first.detail.rstrip()}"]
+    for message, ranks in _by_message(group).items():
+        if first.rank not in ranks:
+            paragraphs.append(f"{name_ranks(ranks, world)}, in the same place: {message}")
+    return paragraphs
 
 
 def agreed_outcome(outcomes: Collection[Outcome]) -> Outcome | None:

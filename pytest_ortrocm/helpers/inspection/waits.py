@@ -1,0 +1,103 @@
+"""Telling from outside what the main thread waits for, and whether another thread might act in its place.
+
+A process is only ever called stuck on this evidence, so whatever is not recognised counts as running.
+"""
+
+import dis
+import linecache
+import re
+import sys
+from types import FrameType
+from typing import Any, NamedTuple
+
+from pytest_ortrocm.helpers.inspection import torch_hooks
+from pytest_ortrocm.helpers.inspection.sites import BACKWARD, C10D_FILE, OURS, frames_from, function_called
+from pytest_ortrocm.protocol.inspection import FOR_DEVICE, FOR_PEER, FOR_WORK, IN_BACKWARD, IN_CALL
+
+_COLLECTIVE = re.compile(r"all_(reduce|gather|to_all)\w*|reduce(_scatter\w*)?|broadcast|gather|scatter|barrier")
+_PEER_ARGUMENTS = {"send": ("dst", "to"), "recv": ("src", "from")}
+_DESTRUCTORS = ("destroy_process_group", "_shutdown_backend")
+# What makes the CPU wait for a GPU's queue: methods without arguments, other code, and torch's own files.
+_SYNCHRONISING_METHODS = ("item", "cpu", "tolist", "synchronize", "_cuda_synchronize", "_rebuild_buckets")
+_SYNCHRONISING_CODE = re.compile(r"\btorch\.(equal|allclose)\(|\bfloat\(")
+_SYNCHRONISING_FILES = ("/torch/_tensor_str.py", "/torch/testing/_comparison.py")
+# Threads that libraries leave running, none of which makes a collective: a part of the file, and the function.
+_HARMLESS_ANYWHERE = (
+    ("/tqdm/_monitor.py", "run"),
+    ("/multiprocessing/queues.py", "_feed"),
+    ("/multiprocessing/resource_sharer.py", "_serve"),
+    ("/concurrent/futures/process.py", "run"),
+    ("/torch/utils/data/_utils/pin_memory.py", "_pin_memory_loop"),
+    ("/torch/_inductor/compile_worker/", "_read_thread"),
+    ("/torch/testing/_internal/common_distributed.py", "_event_listener"),
+    ("/tensorboard/summary/writer/", "run"),
+)
+_IDLE_POOL_THREAD = ("/concurrent/futures/thread.py", "_worker")
+
+
+class Wait(NamedTuple):
+    kind: str = ""
+    name: str = ""
+    group: Any = None  # the process group of a call
+
+
+def find_wait(frame: FrameType) -> Wait:
+    """``frame`` is the main thread's innermost."""
+    while frame.f_code.co_filename.startswith(OURS) and frame.f_back and frame.f_code.co_name == "noted":
+        frame = frame.f_back
+    file = frame.f_code.co_filename
+    function = frame.f_code.co_name
+    if file.endswith(C10D_FILE):
+        return _wait_in_c10d(frame)
+    if function == BACKWARD:
+        return Wait(IN_BACKWARD, "backward")
+    method, tests_truth = _current_instruction(frame)
+    if method == "wait":
+        return Wait(FOR_WORK, "wait")
+    if method in _SYNCHRONISING_METHODS or tests_truth or file.endswith(_SYNCHRONISING_FILES):
+        return Wait(FOR_DEVICE)
+    if _SYNCHRONISING_CODE.search(linecache.getline(file, frame.f_lineno)):
+        return Wait(FOR_DEVICE)
+    return Wait()
+
+
+def _wait_in_c10d(frame: FrameType) -> Wait:
+    function = frame.f_code.co_name
+    if function in _DESTRUCTORS:
+        return Wait(FOR_DEVICE)
+    if function in _PEER_ARGUMENTS:
+        argument, preposition = _PEER_ARGUMENTS[function]
+        peer = frame.f_locals.get(argument)
+        return Wait(FOR_PEER, function if peer is None else f"{function} {preposition} rank {peer}")
+    if function.endswith(("_object", "_object_list")):
+        return Wait(FOR_DEVICE)  # it reads the sizes that its first collective gathered
+    if _COLLECTIVE.fullmatch(function):
+        group = frame.f_locals.get("group") or sys.modules[torch_hooks.C10D]._world.default_pg
+        return Wait(IN_CALL, function_called(frames_from(frame)), group)
+    return Wait()
+
+
+def _current_instruction(frame: FrameType) -> tuple[str, bool]:
+    """The method that the frame is calling without arguments, if it is; and whether it is testing for truth."""
+    previous = None
+    for instruction in dis.get_instructions(frame.f_code):
+        if instruction.offset >= frame.f_lasti:
+            break
+        if instruction.opname != "PRECALL":
+            previous = instruction
+    else:
+        return "", False
+    if instruction.opname.endswith(("_IF_TRUE", "_IF_FALSE", "TO_BOOL")):
+        return "", True
+    is_call = instruction.opname in ("PRECALL", "CALL", "CALL_METHOD") and instruction.arg == 0
+    if is_call and previous and previous.opname in ("LOAD_METHOD", "LOAD_ATTR"):
+        return previous.argval, False
+    return "", False
+
+
+def is_harmless(frame: FrameType) -> bool:
+    """Whether the thread with this innermost frame is known never to make a collective by itself."""
+    frames = list(frames_from(frame))
+    if frames[0][0].endswith(_IDLE_POOL_THREAD[0]) and frames[0][2] == _IDLE_POOL_THREAD[1]:
+        return True
+    return any(part in file and name == function for file, _, function in frames for part, name in _HARMLESS_ANYWHERE)

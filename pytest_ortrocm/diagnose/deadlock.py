@@ -144,21 +144,17 @@ class World:
                 slot = self.slot(group, call.position)
                 if not slot.absent and (group.backend != "gloo" or (call.size or 0) >= _BIG_TRANSFER):
                     return False
-            if member.answer.wait != FOR_PEER and not self._owes_or_is_owed(member):
+            if member.answer.wait != FOR_PEER and not _may_await_collective(member):
                 return False
         return True
 
-    def _owes_or_is_owed(self, member: Member) -> bool:
-        """Whether there is any sign that its wait is for a collective, and not, say, for an RPC's future."""
-        return any(member.pending()) or (member.answer.wait == IN_BACKWARD and any(unlisted_calls(member)))
 
-
-def unlisted_calls(member: Member) -> Iterator[tuple[Group, int]]:
-    """The groups whose last call is counted but not recorded, as DDP's are on older gloo, and its position."""
-    for group in member.groups.values():
-        last_listed = group.calls[-1].position if group.calls else 0
-        if group.backend == "gloo" and not group.exact and group.issued and group.issued > last_listed:
-            yield group, group.issued
+def unlisted_positions(group: Group) -> range:
+    """The latest calls that are counted but not recorded, as DDP's are on older gloo."""
+    if group.backend != "gloo" or group.exact:
+        return range(0)
+    last_listed = group.calls[-1].position if group.calls else 0
+    return range(last_listed + 1, (group.issued or 0) + 1)
 
 
 def worlds(answers: Sequence[Answer], finished: Collection[int]) -> list[World]:
@@ -192,6 +188,13 @@ def _assemble(views: list[tuple[Answer, Group]], finished: Collection[int]) -> W
 
 def _is_waiting(member: Member) -> bool:
     return member.answer.still and member.answer.listed and bool(member.answer.wait)
+
+
+def _may_await_collective(member: Member) -> bool:
+    """Whether there is any sign that its wait is for a collective, and not, say, for an RPC's future."""
+    if any(member.pending()):
+        return True
+    return member.answer.wait == IN_BACKWARD and any(map(unlisted_positions, member.groups.values()))
 
 
 def _has_gpu_work(member: Member) -> bool:

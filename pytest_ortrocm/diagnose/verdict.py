@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from pytest_ortrocm.diagnose.deadlock import Member, Slot, World, unlisted_calls
+from pytest_ortrocm.diagnose.deadlock import Member, Slot, World, unlisted_positions
 from pytest_ortrocm.diagnose.ranks import by_value, name_ranks
+from pytest_ortrocm.helpers.inspection.sites import FROM_DDP
 from pytest_ortrocm.protocol.inspection import FOR_PEER, IN_BACKWARD, Call
 
 Row = tuple[str, str, str]  # what was called, on what tensor, and where
@@ -38,16 +39,15 @@ def judge(world: World, *, failed: bool = False) -> Verdict | None:
 
 
 def _looks_different(slot: Slot, failed: bool) -> bool:
-    """Whether the types differ, or a call from Python that went wrong meets one that was only counted."""
-    calls = slot.calls
-    if len({call.dtype for call in calls.values() if call.dtype and call.operation}) > 1:
-        return failed or any(call.pending for call in calls.values())
-    absent = {member.rank for member in slot.absent}
-    counted = [member for rank, member in slot.members.items() if rank not in calls and rank not in absent]
-    if slot.group.exact or not any(any(unlisted_calls(member)) for member in counted):
-        return False
-    for rank, call in calls.items():
-        if call.pending or (failed and call.position == slot.members[rank].groups[slot.group.key].issued):
+    """Whether the types differ, or a call of the user's own meets one of DDP's that was only counted."""
+    calls = slot.calls.values()
+    if len({call.dtype for call in calls if call.dtype and call.operation}) > 1:
+        return failed or any(call.pending for call in calls)
+    if all(call.site.endswith(FROM_DDP) for call in calls):
+        return False  # under Join, Python code rightly answers DDP's calls
+    for member in slot.members.values():
+        unlisted = unlisted_positions(member.groups[slot.group.key])
+        if slot.position in unlisted and (failed or member.answer.wait == IN_BACKWARD):
             return True
     return False
 
@@ -58,7 +58,7 @@ def _missed_slots(world: World, failed: bool) -> list[Slot]:
     for member in world.members.values():
         reached = [(group, group.issued or call.position) for group, call in member.pending()]
         if member.answer.wait == IN_BACKWARD:
-            reached += unlisted_calls(member)
+            reached += [(group, group.issued or 0) for group in member.groups.values() if unlisted_positions(group)]
         if failed:
             reached += [(group, group.issued) for group in member.groups.values() if group.issued]
         for group, position in reached:

@@ -5,7 +5,7 @@ import pickle
 import sys
 from typing import Any
 
-from pytest_ortrocm.helpers.inspection.sites import describe_site, function_called
+from pytest_ortrocm.helpers.inspection.sites import FROM_DDP, describe_site, function_called
 from pytest_ortrocm.protocol.inspection import Call
 
 Entry = dict[str, Any]
@@ -93,7 +93,7 @@ def as_call(same_position: list[Entry]) -> Call:
         pending=is_pending(same_position),
     )
     if not frames and operation == "all_reduce":
-        call.site += ", from DDP"
+        call.site += FROM_DDP
     if side and entry[f"{side}_sizes"]:
         recorded_dtype = entry[f"{side}_dtypes"][0]
         call.dtype, item_size = _DTYPES.get(recorded_dtype, (recorded_dtype.lower(), 0))

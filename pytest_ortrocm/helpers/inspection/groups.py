@@ -24,7 +24,8 @@ def now() -> float:
 
 def store_address(store: Any) -> str:
     """What the processes that share this store have in common; empty for a store that none can share."""
-    store = getattr(store, "underlying_store", store)
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
     if hasattr(store, "port"):
         return f"port {store.port}"
     if hasattr(store, "path"):

@@ -9,6 +9,7 @@ Frame = tuple[str, int, str]  # file, line and function
 
 C10D_FILE = "/torch/distributed/distributed_c10d.py"
 BACKWARD = "_engine_run_backward"
+FROM_DDP = ", from DDP"
 OURS = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))) + "/"
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _RUNNERS = ("/_pytest/", "/pluggy/", "/pytest/")
@@ -55,11 +56,11 @@ def describe_site(frames: list[Frame]) -> str:
     site = f"{os.path.basename(file)}:{line} in {function}"
     inner = frames[:index]
     if any(file.endswith("/torch/nn/parallel/distributed.py") for file, _, _ in inner):
-        return f"{site}, from DDP"
+        return site + FROM_DDP
     if any("/fsdp/" in file for file, _, _ in inner):
         return f"{site}, from FSDP"
     if inner and inner[0][2] == BACKWARD:
-        return f"{site}, from DDP"  # nothing else in torch starts a collective from C++ in a backward pass
+        return site + FROM_DDP  # nothing else in torch starts a collective from C++ in a backward pass
     return site
 
 

@@ -1,27 +1,47 @@
 """Hiding what the warm parent imported from the garbage collector, without changing what happens at a rank's exit.
 
 A fork's collector would touch, and so copy, every page. But at exit it is the collector that frees modules and
-classes, and with them whatever a rank has stored there.
+classes, and with them whatever a rank has stored there. Collecting everything takes a second with torch, so it is
+done only where it shows.
 """
 
 import gc
 import io
 import sys
-from types import FunctionType, GeneratorType
+from types import FunctionType, GeneratorType, ModuleType
+
+# These finalisers only close a pipe, which the end of the process does anyway. Most spawned children hold one.
+_NEEDLESS_FINALISERS = ("multiprocessing.connection",)
+_kept_modules: list[object] = []
 
 
 def freeze() -> None:
     # At exit, Python empties the modules that something still refers to. Frozen, this cycle does so for good.
-    modules: list[object] = list(sys.modules.values())
-    modules.append(modules)
+    _kept_modules.extend(sys.modules.values())
+    _kept_modules.append(_kept_modules)
     gc.freeze()
 
 
-def unfreeze_if_needed() -> None:
-    """The last exit handler. Collecting everything takes a second with torch, so it is done only where it shows."""
-    gc.collect()
-    if any(map(_acts_when_freed, gc.get_objects())):
-        gc.unfreeze()
+def prepare_exit() -> None:
+    """The last exit handler.
+
+    After it, Python collects the modules that are not frozen, and then empties the others, the newest first. So this
+    adds a newest module, whose content is freed between those two steps.
+    """
+    newest = ModuleType(f"{__name__}.last")
+    vars(newest)["last_chance"] = _LastChance()
+    sys.modules[newest.__name__] = newest
+    _kept_modules.append(newest)
+
+
+class _LastChance:
+    """When it is freed, it collects the frozen modules too, if they keep something alive that acts when freed."""
+
+    def __del__(self) -> None:
+        if any(thing is not self and _acts_when_freed(thing) for thing in gc.get_objects()):
+            _kept_modules.clear()
+            gc.unfreeze()
+            gc.collect()
 
 
 def _acts_when_freed(thing: object) -> bool:
@@ -30,4 +50,8 @@ def _acts_when_freed(thing: object) -> bool:
         return not thing.closed and thing.writable()
     if type(thing) is GeneratorType:
         return thing.gi_frame is not None
-    return any(type(vars(base).get("__del__")) is FunctionType for base in type(thing).__mro__)
+    for base in type(thing).__mro__:
+        finaliser = vars(base).get("__del__")
+        if type(finaliser) is FunctionType:
+            return finaliser.__module__ not in _NEEDLESS_FINALISERS
+    return False

@@ -11,14 +11,17 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.machinery import PathFinder
 from typing import Any
 
 from pytest_ortrocm.helpers import frozen, program, supervisor  # noqa: F401 - every fork needs the supervisor
+from pytest_ortrocm.helpers.environment_use import EnvironmentUse
 from pytest_ortrocm.helpers.processes import descendants
+
+# Every launch sets these, whatever its launcher, so an import that sets one would overrule all later launches.
+_SET_BY_EVERY_LAUNCH = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "TMPDIR")
 
 
 class Preloaded:
@@ -29,30 +32,36 @@ class Preloaded:
     """
 
     def __init__(self, modules: Sequence[str], path: str | None, watch: Sequence[str], coverage: Any) -> None:
-        self.read: dict[str, str] = {}  # the watched variables that an import read, and the module that did
+        self.executable = sys.executable
+        self.environment_use = EnvironmentUse()
+        self._watch = watch
         self._random_state: Any = None
-        old_environment = dict(os.environ)
         old_path = list(sys.path)
         old_modules = set(sys.modules)
-        old_files = _open_files()
+        old_descriptors = _open_descriptors()
 
-        atexit.register(frozen.unfreeze_if_needed)
+        atexit.register(frozen.prepare_exit)
         program.enter_path(path)
         measurement = program.start_coverage(coverage)
-        with self._watching(watch):
+        with self.environment_use.watching(), self._watching_seeds():
             for name in modules:
                 importlib.import_module(name)
         if measurement:
             measurement.stop()
             measurement.save()
 
+        # The watched variables that an import read, and the module that did.
+        self.read: dict[str, str] = {}
+        for name in watch:
+            module = self.environment_use.reader_of(name)
+            if module:
+                self.read[name] = module
         self._searched = set(sys.path)
         if path in sys.path and path not in old_path:
             sys.path.remove(path)
         self._origins = _origins(sys.modules.keys() - old_modules)
-        self._files = _open_files() - old_files
-        self._changes = {name: value for name, value in os.environ.items() if old_environment.get(name) != value}
-        self._removed = set(old_environment) - set(os.environ)
+        self.descriptors = _open_descriptors() - old_descriptors
+        self._files = [fd for fd in self.descriptors if os.path.isfile(f"/proc/self/fd/{fd}")]
         _keep_temp_folders()
         sys.stdout.flush()
         sys.stderr.flush()
@@ -71,6 +80,9 @@ class Preloaded:
         torch = sys.modules.get("torch")
         if torch and torch.cuda.is_initialized():
             return "an import started the GPU runtime, which does not survive a fork"
+        for name, module in self.environment_use.written.items():
+            if name in self._watch or name in _SET_BY_EVERY_LAUNCH:
+                return f"{module} changes {name} when it is imported, and each launch sets its own"
         return None
 
     def shadowed(self) -> str | None:
@@ -86,20 +98,23 @@ class Preloaded:
 
     def restore_in_fork(self) -> None:
         """Call this in a fork, once it has the environment that its cold twin would have started with."""
-        os.environ.update(self._changes)
-        for name in self._removed:
-            os.environ.pop(name, None)
+        self.environment_use.repeat_changes()
+        self.restore_in_child()
+
+    thaw = restore_in_fork
+
+    def restore_in_child(self) -> None:
+        """The same for a rank's child, whose environment already has the changes that the imports made."""
+        self.environment_use.update_copies()
         tempfile.tempdir = None
         for fd in self._files:
             _reopen(fd)
         self._seed_generators()
 
-    thaw = restore_in_fork
-
     def offer_to_children(self, note: Callable[[str], object] | None = None) -> None:
-        """In a rank: make the processes that ``multiprocessing`` starts warm too.
+        """In a rank: make the processes that ``multiprocessing`` starts warm too, if the supervisor serves them.
 
-        ``note`` is told why one of them started cold.
+        ``note`` is told, once for each reason, why one of them started cold.
         """
 
     def _seed_generators(self) -> None:
@@ -118,37 +133,19 @@ class Preloaded:
             set_seed(seed % sys.maxsize)
 
     @contextmanager
-    def _watching(self, names: Sequence[str]) -> Iterator[None]:
-        """Note which of ``names`` are read from the environment, and whether ``random`` is seeded."""
-        plain_class: Any = type(os.environ)
+    def _watching_seeds(self) -> Iterator[None]:
+        """Note whether an import seeds ``random``."""
         plain_seed = random.seed
-        listed: deque[str] = deque()  # copying the environment reads every name in turn, and means nothing
-        read = self.read
         seeds = []
-
-        class Watched(plain_class):  # type: ignore[misc]
-            def __iter__(self) -> Iterator[str]:
-                listed.clear()
-                listed.extend(super().__iter__())
-                return iter(list(listed))
-
-            def __getitem__(self, name: str) -> Any:
-                if listed and listed[0] == name:
-                    listed.popleft()
-                elif name in names:
-                    read.setdefault(name, _importing())
-                return super().__getitem__(name)
 
         def noted_seed(a: Any = None, version: int = 2) -> None:
             seeds.append(a)
             plain_seed(a, version)
 
-        os.environ.__class__ = Watched
         random.seed = noted_seed
         try:
             yield
         finally:
-            os.environ.__class__ = plain_class
             random.seed = plain_seed
         if seeds and seeds[-1] is not None:
             self._random_state = random.getstate()
@@ -180,8 +177,8 @@ def _keep_temp_folders() -> None:
             finalizer.detach()
 
 
-def _open_files() -> set[int]:
-    return {int(fd) for fd in os.listdir("/proc/self/fd") if os.path.isfile(f"/proc/self/fd/{fd}")}
+def _open_descriptors() -> set[int]:
+    return {int(fd) for fd in os.listdir("/proc/self/fd") if os.path.lexists(f"/proc/self/fd/{fd}")}
 
 
 def _reopen(fd: int) -> None:
@@ -192,11 +189,3 @@ def _reopen(fd: int) -> None:
         os.lseek(own, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
         os.dup2(own, fd, os.get_inheritable(fd))
         os.close(own)
-
-
-def _importing() -> str:
-    """The name of the module whose import is running."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_name != "<module>":
-        frame = frame.f_back
-    return str(frame.f_globals.get("__name__"))

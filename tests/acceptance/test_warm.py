@@ -117,16 +117,35 @@ UNFIT = {
     ),
     "starts_mpi": ("from mpi4py import MPI", "importing mpi4py.MPI starts MPI"),
 }
+MEDDLING = {
+    "narrows": (
+        "import os; os.environ['ROCR_VISIBLE_DEVICES'] = os.environ['ROCR_VISIBLE_DEVICES'].split(',')[0]",
+        "narrows changes ROCR_VISIBLE_DEVICES when it is imported",
+    ),
+    "puts": ("import os; os.putenv('CUDA_VISIBLE_DEVICES', '0')", "puts changes CUDA_VISIBLE_DEVICES"),
+    "unsets": ("import os; os.unsetenv('HIP_VISIBLE_DEVICES')", "unsets changes HIP_VISIBLE_DEVICES"),
+    "sets_in_c": (
+        "import ctypes; ctypes.CDLL(None).setenv(b'MASTER_PORT', b'1', 1)",
+        "native code changes MASTER_PORT",
+    ),
+    "sets_rank": ("import os; os.environ['RANK'] = '0'", "sets_rank changes RANK"),
+    "reads_bytes": ("import os; RANK = os.environb[b'RANK']", "reads_bytes reads RANK"),
+    "reads_a_copy": ("import os; RANK = int(dict(os.environ)['RANK'])", "reads_a_copy reads RANK"),
+    "keeps_a_list": ("import os; PAIRS = list(os.environ.items())", "keeps_a_list reads "),
+    "scans": ("import os; MPI = any(name.startswith('OMPI_') for name in os.environ)", "scans reads OMPI_"),
+}
 
 
-def test_an_unfit_parent_changes_no_outcome(project):
+@pytest.mark.parametrize("unfit", [UNFIT, MEDDLING], ids=["unfit to fork", "using a launch's variables"])
+def test_an_unfit_parent_changes_no_outcome(project, unfit):
     need_modules("mpi4py")
-    for name, (code, _) in UNFIT.items():
+    for name, (code, _) in unfit.items():
         if code:
             project.write(f"{name}.py", code)
     project.write("copies.py", "import os; ENV = os.environ.copy(), dict(os.environ.items())")
+    project.write("reads.py", UNFIT["reads"][0])
     project.write("it.py", "")
-    suites = {name: {"preload": [name]} for name in [*UNFIT, "copies"]}
+    suites = {name: {"preload": [name]} for name in [*unfit, "copies"]}
     project.manifest(
         defaults={"script": "it.py", "launcher": "mpirun", "ranks": 2},
         alone={"preload": ["reads"], "ranks": 1},
@@ -134,9 +153,9 @@ def test_an_unfit_parent_changes_no_outcome(project):
     )
     run = project.run()
     assert run.status == 0
-    for name, (_, reason) in UNFIT.items():
+    for name, (_, reason) in unfit.items():
         assert f"\n{name} ran cold, because {reason}" in run.out
-    assert run.out.count("ran cold") == len(UNFIT)
+    assert run.out.count("ran cold") == len(unfit)
 
 
 def test_the_parent_is_private_and_its_death_costs_only_warmth(project):
@@ -209,6 +228,7 @@ def test_dash_v_names_the_slow_imports_that_are_left(project):
 
 
 KEEPS = """
+WORD = "finalised"
 class Holder: pass
 class Loud:
     def __del__(self, write=__import__("os").write): write(1, b"finalised")
@@ -223,8 +243,9 @@ def keep(value):
     [
         "keeps.Holder.log = open(1, 'w', closefd=False); keeps.Holder.log.write('finalised')",
         "keeps.Holder.loud = keeps.Loud()",
+        "class Own:\n    def __del__(self): print(keeps.WORD)\nkeeps.Holder.own = Own()",
     ],
-    ids=["a file", "a finaliser"],
+    ids=["a file", "a finaliser", "a finaliser that needs its modules"],
 )
 def test_what_a_preloaded_module_keeps_is_finalised_at_exit(project, code):
     project.write("keeps.py", KEEPS)

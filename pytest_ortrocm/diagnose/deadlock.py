@@ -11,7 +11,17 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 
-from pytest_ortrocm.protocol.inspection import FOR_DEVICE, FOR_PEER, FOR_WORK, IN_BACKWARD, IN_CALL, Answer, Call, Group
+from pytest_ortrocm.protocol.inspection import (
+    FOR_DEVICE,
+    FOR_PEER,
+    FOR_WORK,
+    IN_BACKWARD,
+    IN_CALL,
+    LEAVING,
+    Answer,
+    Call,
+    Group,
+)
 
 SHORT_TIMEOUT = 30.0  # a group with no more patience than this is left to time out: the test may expect that
 _BIG_TRANSFER = 2**26  # bytes; over a slow network, so many can look like a standstill
@@ -98,7 +108,11 @@ class World:
             return False
         if slot.group.exact:
             return True
-        # Positions that were only counted might be out of step, so nobody may still be at work.
+        # Positions that were only counted might be out of step, so more is needed: that gloo holds two ranks in
+        # calls that differ, or that nobody is at work any more.
+        awaited = [call for call in slot.calls.values() if call.awaited]
+        if slot.group.backend == "gloo" and any(_conflict(*pair) for pair in combinations(awaited, 2)):
+            return True
         halted = [member for member in slot.members.values() if member.finished or _is_waiting(member)]
         return len(halted) == len(slot.group.ranks)
 
@@ -127,7 +141,7 @@ class World:
                 for call in group.calls:
                     if call.awaited and stuck.intersection(self.slot(group, call.position).absent):
                         return True
-        if on_gpu and answer.wait in (FOR_DEVICE, IN_CALL):
+        if on_gpu and answer.wait in (FOR_DEVICE, LEAVING, IN_CALL):
             return all(stuck.intersection(slot.absent) for slot in on_gpu)
         return self._stands_still(stuck)
 
@@ -138,7 +152,7 @@ class World:
         for member in stuck:
             if member.finished:
                 continue
-            if not member.answer.idle or member.answer.wait in ("", FOR_DEVICE):
+            if not member.answer.idle or member.answer.wait in ("", FOR_DEVICE, LEAVING):
                 return False
             for group, call in member.pending():
                 slot = self.slot(group, call.position)
@@ -178,12 +192,18 @@ def _assemble(views: list[tuple[Answer, Group]], finished: Collection[int]) -> W
     for answer, group in views:
         if answer.ended is not None and answer.ended < last_joined:
             continue  # of an earlier world that had the same address
-        is_finished = answer.ended is not None or answer.launch_rank in finished
+        is_finished = answer.ended is not None or answer.launch_rank in finished or _is_leaving(answer)
         member = members.setdefault(group.rank, Member(group.rank, answer, is_finished))
         if member.answer is not answer:
             return None
         member.groups[group.key] = group
     return World(members, views[-1][1].world_size)
+
+
+def _is_leaving(answer: Answer) -> bool:
+    """Whether it has nothing left to do but destroy its groups, for which NCCL may wait for the other ranks."""
+    has_pending = any(call.pending for group in answer.groups for call in group.calls)
+    return answer.wait == LEAVING and answer.still and answer.listed and not has_pending
 
 
 def _is_waiting(member: Member) -> bool:

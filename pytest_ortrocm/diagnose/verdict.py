@@ -47,7 +47,7 @@ def _looks_different(slot: Slot, failed: bool) -> bool:
         return False  # under Join, Python code rightly answers DDP's calls
     for member in slot.members.values():
         unlisted = unlisted_positions(member.groups[slot.group.key])
-        if slot.position in unlisted and (failed or member.answer.wait == IN_BACKWARD):
+        if member.answer.listed and slot.position in unlisted and (failed or member.answer.wait == IN_BACKWARD):
             return True
     return False
 

@@ -32,6 +32,7 @@ FOR_PEER = "peer"  # a send or a receive
 FOR_WORK = "work"  # some asynchronous work
 IN_BACKWARD = "backward"  # the end of a backward pass, and so for DDP's collectives
 FOR_DEVICE = "device"  # the GPU's queue
+LEAVING = "leaving"  # the destruction of all its groups
 
 
 class Question(Message):

@@ -74,8 +74,8 @@ def install_in_descendant() -> None:
     owner = Owner(int(rank), os.getpid(), supervisor, os.uname().nodename)
     try:
         _become(os.environ[_FOLDER], owner, bool(os.environ.get(_COLLECTIVES)))
-    except OSError:
-        return  # the folder is out of reach, as it is for another user
+    except (OSError, ValueError):
+        return  # the folder is out of reach, as it is for another user, or this is a sub-interpreter
     if faulthandler.is_enabled():  # whoever started this process wants to see a crash on stderr
         _dump_on_request()
     else:
@@ -124,6 +124,14 @@ def on_request(folder: str, kind: bytes) -> None:
     from pytest_ortrocm.helpers.inspection.census import take_census
 
     take_census(folder, kind)
+
+
+def rank_in(folder: str, variables: list[str]) -> int | None:
+    """The rank of this launch from which a process descends, going by its ``NAME=VALUE`` entries."""
+    env = dict(variable.partition("=")[::2] for variable in variables)
+    if env.get(_FOLDER) != folder or _RANK not in env:
+        return None
+    return int(env[_RANK].partition(",")[0])
 
 
 def identify(pid: int) -> str:

@@ -5,7 +5,7 @@ import shlex
 import time
 from contextlib import suppress
 
-from pytest_ortrocm.helpers.inspection import DUMP_SIGNAL, identify
+from pytest_ortrocm.helpers.inspection import DUMP_SIGNAL, identify, rank_in
 from pytest_ortrocm.helpers.inspection.native import backtraces
 from pytest_ortrocm.protocol.inspection import (
     NATIVE_STACKS,
@@ -30,12 +30,12 @@ def take_census(control: str, kind: bytes) -> None:
     except OSError:
         return  # another keeper on this host is at it, or no rank has started
     owners = {file: owner for file, owner in stack_files(control).items() if owner.host == host}
-    processes = _list_processes([owner for owner in owners.values() if owner.supervisor])
+    processes = _list_processes(control, list(owners.values()))
     alive = {process.pid for process in processes}
     python = {owner.pid: file for file, owner in owners.items() if owner.pid in alive and _can_dump(owner.pid, file)}
-    _dump_stacks(python)
     if kind == NATIVE_STACKS:
-        _add_backtraces(processes, python)
+        _add_backtraces(processes, python)  # first, because the signal cuts a sleep in C short
+    _dump_stacks(python)
     with suppress(OSError):
         publish(path, Census(host=host, processes=processes))
 
@@ -58,28 +58,38 @@ def _read(pid: int | str, name: str) -> str:
         return ""
 
 
-def _list_processes(ranks: list[Owner]) -> list[Process]:
-    """Everything below the ranks' supervisors, which adopt the orphans. The ranks themselves come first."""
+def _list_processes(control: str, owners: list[Owner]) -> list[Process]:
+    """The ranks, and then everything below them. An orphan is found below a rank's supervisor, or below us."""
     children: dict[int, list[int]] = {}
     states = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
         if fields := _read(name, "stat").rpartition(")")[2].split():
             states[int(name)] = fields[0]
             children.setdefault(int(fields[1]), []).append(int(name))
+    ranks = {}  # by process id
+    for owner in owners:
+        supervisor = int(owner.supervisor.partition("@")[0] or 0)
+        if supervisor and identify(supervisor) == owner.supervisor:
+            ranks.update(dict.fromkeys(_take_descendants(children, supervisor), owner.rank))
+    registered = {owner.pid: owner.rank for owner in owners}
+    for pid in _take_descendants(children, os.getpid()):
+        rank = registered.get(pid, rank_in(control, _read(pid, "environ").split("\0")))
+        if rank is not None:  # otherwise it is the launcher, or a supervisor
+            ranks[pid] = rank
+    rank_pids = {owner.pid for owner in owners if owner.supervisor}
     found = []
-    for owner in ranks:
-        supervisor = int(owner.supervisor.partition("@")[0])
-        if identify(supervisor) != owner.supervisor:
-            continue
-        family = children.pop(supervisor, [])
-        for pid in family:
-            family += children.pop(pid, [])
-        for pid in family:
-            if states[pid] != "Z":
-                state = _STATES.get(states[pid], states[pid])
-                found.append(Process(pid=pid, rank=owner.rank, command=_command(pid), state=state, native=[]))
-    rank_pids = {owner.pid for owner in ranks}
-    return sorted(found, key=lambda process: process.pid not in rank_pids)
+    for pid in sorted(ranks, key=lambda pid: pid not in rank_pids):
+        if states[pid] != "Z":
+            state = _STATES.get(states[pid], states[pid])
+            found.append(Process(pid=pid, rank=ranks[pid], command=_command(pid), state=state, native=[]))
+    return found
+
+
+def _take_descendants(children: dict[int, list[int]], ancestor: int) -> list[int]:
+    found = children.pop(ancestor, [])
+    for pid in found:
+        found += children.pop(pid, [])
+    return found
 
 
 def _command(pid: int) -> str:

@@ -75,8 +75,8 @@ def _parse_spy(text: str, pid: int) -> Backtrace:
     for function, place in _SPY_FRAME.findall(main_thread):
         file, _, line = place.rpartition(":")
         if file.endswith((".py", ">")) and line.isdigit():
-            python.append((file, int(line), function))
-        elif not python:
+            python.append((file, int(line), function.rpartition(".")[2]))
+        elif not python and not function.startswith("0x"):
             native.append(_describe(function, place))
     return Backtrace(native[:_MAX_FRAMES][::-1], python)
 
@@ -86,10 +86,11 @@ def _parse_gdb(text: str) -> Backtrace:
     for function, place in _GDB_FRAME.findall(text):
         if _INTERPRETER.match(function):
             break
-        native.append(_describe(function, place))
+        if function != "??":
+            native.append(_describe(function, place))
     return Backtrace(native[::-1], [])
 
 
 def _describe(function: str, place: str) -> str:
-    name = "??" if function.startswith("0x") else function[:120]
+    name = function[:120]
     return f"{name} ({os.path.basename(place)})" if place else name

@@ -124,7 +124,9 @@ class Reporter:
         statuses = [status for backend in backends for status in flight_recorder.progress(backend)]
         busy = any(begun != done for begun, done in statuses) or any(group.has_pending_note() for group in tracked)
         seconds_still = self._progress.seconds(([group.count for group in tracked], statuses, busy, self._since))
-        if not seconds_still:
+        # Without statuses, as on torch 2.4, only a new dump shows that a pending call has completed.
+        may_be_stale = not statuses and not all(entry["retired"] for dump in self._recorded.values() for entry in dump)
+        if may_be_stale or not seconds_still:
             self._recorded = {}
         answer = self._summary(question.number, tracked)
         answer.still = seconds_still >= STILL

@@ -10,15 +10,14 @@ import sys
 from types import FrameType
 from typing import Any, NamedTuple
 
-from pytest_ortrocm.helpers.inspection import torch_hooks
-from pytest_ortrocm.helpers.inspection.sites import BACKWARD, C10D_FILE, OURS, frames_from, function_called
-from pytest_ortrocm.protocol.inspection import FOR_DEVICE, FOR_PEER, FOR_WORK, IN_BACKWARD, IN_CALL
+from pytest_ortrocm.helpers.inspection import journal, torch_hooks
+from pytest_ortrocm.helpers.inspection.sites import BACKWARD, C10D_FILE, OURS, frames_from, function_called, is_library
+from pytest_ortrocm.protocol.inspection import FOR_DEVICE, FOR_PEER, FOR_WORK, IN_BACKWARD, IN_CALL, LEAVING
 
 _COLLECTIVE = re.compile(r"all_(reduce|gather|to_all)\w*|reduce(_scatter\w*)?|broadcast|gather|scatter|barrier")
 _PEER_ARGUMENTS = {"send": ("dst", "to"), "recv": ("src", "from")}
-_DESTRUCTORS = ("destroy_process_group", "_shutdown_backend")
 # What makes the CPU wait for a GPU's queue: methods without arguments, other code, and torch's own files.
-_SYNCHRONISING_METHODS = ("item", "cpu", "tolist", "synchronize", "_cuda_synchronize", "_rebuild_buckets")
+_SYNCHRONISING_METHODS = re.compile(r"item|cpu|tolist|_rebuild_buckets|\w*[sS]ynchronize")
 _SYNCHRONISING_CODE = re.compile(r"\btorch\.(equal|allclose)\(|\bfloat\(")
 _SYNCHRONISING_FILES = ("/torch/_tensor_str.py", "/torch/testing/_comparison.py")
 # Threads that libraries leave running, none of which makes a collective: a part of the file, and the function.
@@ -32,6 +31,7 @@ _HARMLESS_ANYWHERE = (
     ("/torch/testing/_internal/common_distributed.py", "_event_listener"),
     ("/tensorboard/summary/writer/", "run"),
 )
+_TEST_MACHINERY = ("-packages/pytest_", "-packages/execnet/", OURS)
 _IDLE_POOL_THREAD = ("/concurrent/futures/thread.py", "_worker")
 
 
@@ -43,7 +43,7 @@ class Wait(NamedTuple):
 
 def find_wait(frame: FrameType) -> Wait:
     """``frame`` is the main thread's innermost."""
-    while frame.f_code.co_filename.startswith(OURS) and frame.f_back and frame.f_code.co_name == "noted":
+    if frame.f_globals is vars(journal) and frame.f_code.co_name == "noted" and frame.f_back:
         frame = frame.f_back
     file = frame.f_code.co_filename
     function = frame.f_code.co_name
@@ -54,7 +54,7 @@ def find_wait(frame: FrameType) -> Wait:
     method, tests_truth = _current_instruction(frame)
     if method == "wait":
         return Wait(FOR_WORK, "wait")
-    if method in _SYNCHRONISING_METHODS or tests_truth or file.endswith(_SYNCHRONISING_FILES):
+    if _SYNCHRONISING_METHODS.fullmatch(method) or tests_truth or file.endswith(_SYNCHRONISING_FILES):
         return Wait(FOR_DEVICE)
     if _SYNCHRONISING_CODE.search(linecache.getline(file, frame.f_lineno)):
         return Wait(FOR_DEVICE)
@@ -63,8 +63,11 @@ def find_wait(frame: FrameType) -> Wait:
 
 def _wait_in_c10d(frame: FrameType) -> Wait:
     function = frame.f_code.co_name
-    if function in _DESTRUCTORS:
-        return Wait(FOR_DEVICE)
+    if function == "_shutdown_backend" and frame.f_back:
+        return _wait_in_c10d(frame.f_back)
+    default_group = sys.modules[torch_hooks.C10D]._world.default_pg
+    if function == "destroy_process_group":
+        return Wait(LEAVING if frame.f_locals.get("group") in (None, default_group) else FOR_DEVICE)
     if function in _PEER_ARGUMENTS:
         argument, preposition = _PEER_ARGUMENTS[function]
         peer = frame.f_locals.get(argument)
@@ -72,7 +75,7 @@ def _wait_in_c10d(frame: FrameType) -> Wait:
     if function.endswith(("_object", "_object_list")):
         return Wait(FOR_DEVICE)  # it reads the sizes that its first collective gathered
     if _COLLECTIVE.fullmatch(function):
-        group = frame.f_locals.get("group") or sys.modules[torch_hooks.C10D]._world.default_pg
+        group = frame.f_locals.get("group") or default_group
         return Wait(IN_CALL, function_called(frames_from(frame)), group)
     return Wait()
 
@@ -99,5 +102,8 @@ def is_harmless(frame: FrameType) -> bool:
     """Whether the thread with this innermost frame is known never to make a collective by itself."""
     frames = list(frames_from(frame))
     if frames[0][0].endswith(_IDLE_POOL_THREAD[0]) and frames[0][2] == _IDLE_POOL_THREAD[1]:
+        return True
+    files = [file for file, _, _ in frames]
+    if all(map(is_library, files)) and any(part in file for file in files for part in _TEST_MACHINERY):
         return True
     return any(part in file and name == function for file, _, function in frames for part, name in _HARMLESS_ANYWHERE)

@@ -1,0 +1,260 @@
+"""Collectives that cannot match end a test early and name their line. Uneven but legal programs are left alone."""
+
+import re
+
+import pytest
+from harness import need_modules
+
+pytestmark = pytest.mark.recent_torch
+
+PRELUDE = """
+import datetime, threading
+import pytest, torch, torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+def log_metric(value):
+    dist.all_reduce(value)  # the metric
+
+def train(model, batches, log=lambda step: False):
+    for step in range(batches):
+        loss = model(torch.randn(8, 4)).pow(2).mean()
+        loss.backward()  # the gradients
+        if log(step):
+            log_metric(loss.detach())
+
+def dawdle():
+    time.sleep(12)  # a proof takes about 7 s
+"""
+
+BUGS = """
+def test_only_rank_0_logs(process_group):
+    train(DDP(torch.nn.Linear(4, 1)), 3, log=lambda step: RANK == 0 and step == 1)
+    dist.barrier()
+
+def test_uneven_batches(process_group):
+    train(DDP(torch.nn.Linear(4, 1)), 4 if RANK == 2 else 3)
+    dist.barrier()  # too soon
+
+def test_wrong_group(process_group):
+    group = dist.new_group([0, 1, 2])
+    for step in range(3):
+        dist.all_reduce(torch.ones(1), group=group if (RANK, step) == (1, 2) else None)  # which group
+
+def test_never_called(process_group):
+    if RANK < 2:
+        (dist.recv if RANK else dist.send)(torch.ones(1), 1 - RANK)
+    dist.barrier()
+    if RANK != 1:
+        dist.all_reduce(torch.ones(2, 3), async_op=True).wait()  # without rank 1
+
+def test_other_size(process_group):
+    dist.all_reduce(torch.ones(600 if RANK else 6))  # sizes
+
+def test_other_operation(process_group):
+    if RANK == 2:
+        forever()
+    elif RANK == 1:
+        dist.all_gather([torch.ones(1) for _ in range(3)], torch.ones(1))
+    else:
+        dist.broadcast(torch.ones(1), 2)
+
+def test_all_receive(process_group):
+    dist.recv(torch.ones(1), (RANK + 1) % 3)
+
+def test_afterwards(process_group):
+    dist.barrier()
+"""
+
+LEGAL = """
+def test_slow_rank(process_group):
+    model = DDP(torch.nn.Linear(4, 1))
+    if RANK == 1:
+        dawdle()
+    train(model, 2)
+
+def test_subgroups(process_group):
+    groups = [dist.new_group(ranks) for ranks in ([0, 1], [1, 2])]
+    if RANK == 0:
+        dawdle()
+    for group in groups[max(RANK - 1, 0) : RANK + 1]:
+        dist.all_reduce(torch.ones(2), group=group)
+
+def test_finished_outsider(process_group):
+    group = dist.new_group([0, 1])
+    if RANK == 0:
+        dawdle()
+    if RANK < 2:
+        dist.barrier(group)
+
+def test_join(process_group):
+    model = DDP(torch.nn.Linear(4, 1))
+    with model.join():
+        train(model, 1 + RANK)
+        if RANK == 2:
+            dawdle()
+            train(model, 1)
+
+def test_sends_shift_no_position(process_group):
+    for _ in range(3 * (RANK < 2)):
+        (dist.recv if RANK else dist.send)(torch.ones(1), 1 - RANK)
+    dist.monitored_barrier()
+    dist.broadcast(torch.ones(5), 0)
+    if RANK == 2:
+        dawdle()
+    dist.all_reduce(torch.ones(1))
+
+def test_asynchronous_in_another_order(process_group):
+    group = dist.new_group([0, 1, 2])
+    if RANK == 0:
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        dawdle()
+        dist.barrier(group)
+        work.wait()
+    else:
+        dist.barrier(group)
+        dist.all_reduce(torch.ones(1))
+
+def test_waits_for_a_receive_with_a_collective_pending(process_group):
+    group = dist.new_group([0, 1])
+    if RANK == 0:
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        dist.irecv(torch.ones(1), 2).wait()
+        dist.barrier(group)
+        work.wait()
+        return
+    if RANK == 1:
+        dist.barrier(group)
+    else:
+        dawdle()
+        dist.send(torch.ones(1), 0)
+    dist.all_reduce(torch.ones(1))
+
+def test_another_thread_makes_the_call(process_group):
+    group = dist.new_group([0, 1, 2])
+    if RANK == 0:
+        timer = threading.Timer(12, dist.barrier, [group])
+        timer.start()
+        dist.all_reduce(torch.ones(1))
+        timer.join()
+    else:
+        dist.barrier(group)
+        dist.all_reduce(torch.ones(1))
+
+def test_sizes_that_may_differ(process_group):
+    dist.all_gather_object([None] * 3, "x" * 100 * RANK)
+    received = torch.ones(6)
+    works = [dist.all_to_all_single(received, torch.ones(3 * (RANK + 1)), [1, 2, 3], [RANK + 1] * 3, async_op=True)]
+    if RANK == 2:
+        dawdle()
+    works.append(dist.all_reduce(torch.ones(2, 3) if RANK else torch.ones(6), async_op=True))
+    works.append(dist.gather(torch.ones(1), None if RANK else [torch.ones(1) for _ in range(3)], async_op=True))
+    for work in works:
+        work.wait()
+
+def test_expects_a_timeout(process_group):
+    group = dist.new_group([0, 1, 2], timeout=datetime.timedelta(seconds=12))
+    if RANK == 0:
+        with pytest.raises(RuntimeError):
+            dist.all_reduce(torch.ones(1), group=group)
+    dist.barrier()
+
+def test_sees_no_change(process_group):
+    assert threading.enumerate() == [threading.main_thread()]
+    assert not any("ortrocm" in type(finder).__module__ for finder in sys.meta_path)
+    assert not any(name.startswith("TORCH_") and "BUFFER" in name for name in os.environ)
+"""
+
+
+def run_apart(project, source):
+    """Run each test in a launch of its own, several at once, because they mostly sleep."""
+    need_modules("torch")
+    project.code("it.py", PRELUDE + source)
+    names = re.findall(r"^def test_(\w+)", source, re.M)
+    preload = ["torch.distributed.run", "torch._dynamo"]
+    defaults = {"launcher": "torchrun", "gpus": 3, "preload": preload, "timeout": 90}
+    suites = {name: {"pytest": "it.py", "args": ["-k", f"test_{name}"]} for name in names}
+    project.manifest(defaults=defaults, **suites)
+    return project.run("--rocm-emulate=12", "--rocm-jobs=4"), names
+
+
+def line_of(project, comment):
+    lines = (project.path / "it.py").read_text().splitlines()
+    return next(f"it.py:{number} " for number, line in enumerate(lines, 1) if line.endswith(f"# {comment}"))
+
+
+def test_each_bug_ends_early_and_names_its_line(project):
+    run, names = run_apart(project, BUGS)
+
+    def text(name):
+        return re.sub(" +", " ", run.text(f"{name}::test_{name}"))
+
+    assert [name for name in names if run.outcomes[name] == "passed"] == ["afterwards"]
+    assert "timed out" not in run.out
+    gradients = f"{line_of(project, 'the gradients')}in train, from DDP"
+
+    logs = text("only_rank_0_logs")
+    assert re.match(r"call \d+ of the default group differs:\n", logs)
+    assert f"rank 0 all_reduce float32[] {line_of(project, 'the metric')}in log_metric" in logs
+    assert re.search(rf"ranks 1, 2 .* {gradients}", logs)
+
+    assert re.search(rf"rank 2 .* {gradients}", text("uneven_batches"))
+    assert f"ranks 0, 1 barrier {line_of(project, 'too soon')}" in text("uneven_batches")
+
+    crossed = text("wrong_group")
+    assert "wait for each other in different groups" in run.message("wrong_group::test_wrong_group")
+    assert f"call 1 of group 1:\n rank 1 all_reduce float32[1] {line_of(project, 'which group')}" in crossed
+    assert crossed.index("call 3 of the default group:") < crossed.index("call 2 all 3 ranks") < crossed.index("File")
+
+    assert "call 2 of the default group was never made by rank 1:\n rank 1 (no call) has finished" in text(
+        "never_called"
+    )
+    assert f"ranks 0, 2 all_reduce float32[2, 3] {line_of(project, 'without rank 1')}" in text("never_called")
+
+    assert f"rank 0 all_reduce float32[6] {line_of(project, 'sizes')}" in text("other_size")
+    assert "all_reduce float32[600]" in text("other_size")
+
+    assert "rank 0 broadcast float32[1]" in text("other_operation")
+    assert "rank 1 all_gather float32[1]" in text("other_operation")
+
+    assert "rank 2 recv from rank 0" in text("all_receive")
+
+
+def test_legal_programs_pass(project):
+    run, _ = run_apart(project, LEGAL)
+    assert set(run.outcomes.values()) == {"passed"}
+
+
+SPAWNS = """
+import ctypes, pytest, torch, torch.distributed as dist, torch.multiprocessing as mp
+
+pytestmark = pytest.mark.rocm(gpus=1, timeout=150)
+
+def worker(rank, store, how):
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    if how == "mismatch":
+        dist.barrier() if rank else dist.broadcast(torch.ones(7), 1)
+    if how == "crash" and rank:
+        ctypes.string_at(0)
+    dist.all_reduce(torch.ones(1))
+
+@pytest.mark.parametrize("how", ["mismatch", "crash", "fine"])
+def test_spawn(tmp_path, how):
+    method = "spawn" if how == "mismatch" else "fork"
+    mp.start_processes(worker, args=(tmp_path / "store", how), nprocs=2, start_method=method)
+"""
+
+
+def test_ranks_that_a_test_starts_itself_are_covered(project):
+    need_modules("torch")
+    project.code("test_it.py", SPAWNS)
+    run = project.run("--rocm-emulate=1")
+    assert run.outcomes == {
+        "test_spawn[mismatch]": "failed",
+        "test_spawn[crash]": "failed",
+        "test_spawn[fine]": "passed",
+    }
+    assert "call 1 of the default group differs: rank 0 broadcast float32[7]" in run.message("test_spawn[mismatch]")
+    assert "timed out" not in run.out
+    crash = run.text("test_spawn[crash]")
+    assert crash.index("crashed (Segmentation fault):") < crash.rindex("ctypes.string_at(0)")
+    assert "never made" not in crash

@@ -23,6 +23,7 @@ from pytest_ortrocm.diagnose.descendants import Seen
 from pytest_ortrocm.diagnose.ranks import is_collective_error
 from pytest_ortrocm.diagnose.stacks import fatal_error, is_server, readable_stack
 from pytest_ortrocm.diagnose.verdict import Verdict, judge
+from pytest_ortrocm.helpers.inspection import identify
 from pytest_ortrocm.protocol import inspection
 from pytest_ortrocm.protocol.inspection import Answer, Census, Process, Question, WholeStack
 
@@ -58,7 +59,7 @@ class Investigation:
         answers = self._answers()
         if not answers:
             return None
-        current = [answer for answer in answers if self._is_current(answer)]
+        current = [answer for answer in answers if self._is_current(answer) and not self._is_still_exiting(answer)]
         doomed = [world for world in worlds(current, self._finished) if world.is_doomed()]
         verdict = judge(doomed[0]) if doomed else None
         if verdict and verdict == self._suspicion:
@@ -103,16 +104,27 @@ class Investigation:
         return ""
 
     def _answers(self) -> list[Answer]:
-        """Those of processes that ended before this step began are left out."""
+        """Left out are processes that ended before this step began, and those that were killed."""
         found = []
         for path in inspection.files(self._folder, ".answer"):
             answer = inspection.load(path)
-            if isinstance(answer, Answer) and (answer.ended is None or answer.ended >= self._start):
+            if not isinstance(answer, Answer):
+                continue
+            was_killed = answer.ended is None and _is_local(answer) and not _runs_here(answer)
+            if not was_killed and (answer.ended is None or answer.ended >= self._start):
                 found.append(answer)
         return found
 
     def _is_current(self, answer: Answer) -> bool:
         return answer.ended is not None or answer.question == self._question
+
+    def _is_still_exiting(self, answer: Answer) -> bool:
+        """After a process's last answer, its exit handlers and other threads may still make calls."""
+        if answer.ended is None:
+            return False
+        if answer.launch_rank is not None:
+            return answer.launch_rank not in self._finished
+        return _runs_here(answer)
 
     def _put_question(self, *, wants_calls: bool, last: bool = False) -> None:
         self._question = time.monotonic_ns()
@@ -171,6 +183,15 @@ class Investigation:
         except OSError:
             return False
         return status.st_size > 0 and status.st_mtime >= self._start - _FILE_CLOCK_TICK
+
+
+def _is_local(answer: Answer) -> bool:
+    return answer.host == os.uname().nodename
+
+
+def _runs_here(answer: Answer) -> bool:
+    pid = answer.identity.partition("@")[0]
+    return _is_local(answer) and pid.isdigit() and identify(int(pid)) == answer.identity
 
 
 def _seen(

@@ -76,6 +76,8 @@ class Answer(Message):
     question: int
     launch_rank: int | None  # None for a process that a rank started
     groups: list[Group]
+    host: str = ""
+    identity: str = ""  # of the process on that host, as "PID@START_TIME"
     ended: float | None = None  # when the process exited or aborted; it answers no more
     still: bool = False
     listed: bool = False  # whether the groups have their calls

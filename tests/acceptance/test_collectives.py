@@ -225,7 +225,7 @@ def test_legal_programs_pass(project):
 
 
 SPAWNS = """
-import ctypes, pytest, torch, torch.distributed as dist, torch.multiprocessing as mp
+import ctypes, pytest, threading, torch, torch.distributed as dist, torch.multiprocessing as mp
 
 pytestmark = pytest.mark.rocm(gpus=1, timeout=150)
 
@@ -233,11 +233,13 @@ def worker(rank, store, how):
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     if how == "mismatch":
         dist.barrier() if rank else dist.broadcast(torch.ones(7), 1)
+    if how == "late" and rank:
+        return threading.Timer(12, dist.all_reduce, [torch.ones(1)]).start()
     if how == "crash" and rank:
         ctypes.string_at(0)
     dist.all_reduce(torch.ones(1))
 
-@pytest.mark.parametrize("how", ["mismatch", "crash", "fine"])
+@pytest.mark.parametrize("how", ["mismatch", "crash", "late"])
 def test_spawn(tmp_path, how):
     method = "spawn" if how == "mismatch" else "fork"
     mp.start_processes(worker, args=(tmp_path / "store", how), nprocs=2, start_method=method)
@@ -251,7 +253,7 @@ def test_ranks_that_a_test_starts_itself_are_covered(project):
     assert run.outcomes == {
         "test_spawn[mismatch]": "failed",
         "test_spawn[crash]": "failed",
-        "test_spawn[fine]": "passed",
+        "test_spawn[late]": "passed",
     }
     assert "call 1 of the default group differs: rank 0 broadcast float32[7]" in run.message("test_spawn[mismatch]")
     assert "timed out" not in run.out

@@ -138,10 +138,12 @@ def identify(pid: int) -> str:
     """A name for a process that a later one with the same id does not share; empty if it is gone."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
-            start_time = file.read().rpartition(b")")[2].split()[19]
-    except (OSError, IndexError):
+            fields = file.read().rpartition(b")")[2].decode().split()
+    except OSError:
         return ""
-    return f"{pid}@{start_time.decode()}"
+    if not fields or fields[0] == "Z":
+        return ""
+    return f"{pid}@{fields[19]}"
 
 
 def _become(control: str, owner: Owner, collectives: bool) -> None:

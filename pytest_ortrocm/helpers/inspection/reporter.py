@@ -15,7 +15,7 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from pytest_ortrocm.helpers.inspection import flight_recorder, torch_hooks, waits
+from pytest_ortrocm.helpers.inspection import flight_recorder, identify, torch_hooks, waits
 from pytest_ortrocm.helpers.inspection.groups import Tracked, backends_of, mark_awaited, now, store_address
 from pytest_ortrocm.helpers.inspection.sites import describe_site, frames_from
 from pytest_ortrocm.protocol.inspection import (
@@ -46,6 +46,7 @@ class Reporter:
     def __init__(self, control: str, owner: Owner) -> None:
         self.failed = False
         self._owner = owner
+        self._identity = identify(owner.pid)
         self._question_path = f"{folder_of(control)}/question"
         self._answer_path = f"{folder_of(control)}/{owner.pid},{owner.host}.answer"
         self._stacks_path = f"{folder_of(control)}/{owner.file_name}"
@@ -58,6 +59,7 @@ class Reporter:
         self._thread: int | None = None
         self._ended = False
         self._terminate_handler: Any = None
+        self._previous_handler: Any = None
         self._progress = _Unchanged()
         self._place = _Unchanged()
         self._cpu = (0.0, 0.0, 0.0)
@@ -100,7 +102,7 @@ class Reporter:
             self._answer_before_abort()
 
     def _start(self) -> None:
-        publish(self._answer_path, Answer(question=0, launch_rank=None, groups=[]))  # so that pytest waits for us
+        publish(self._answer_path, self._summary(0, []))  # so that pytest waits for us
         self._thread = _thread.start_new_thread(self._serve, ())
         atexit.register(self._at_exit)
         if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
@@ -145,7 +147,9 @@ class Reporter:
 
     def _summary(self, question: int, tracked: list[Tracked]) -> Answer:
         launch_rank = self._owner.rank if self._owner.supervisor else None
-        return Answer(question=question, launch_rank=launch_rank, groups=[group.summary() for group in tracked])
+        groups = [group.summary() for group in tracked]
+        host = self._owner.host
+        return Answer(question=question, launch_rank=launch_rank, groups=groups, host=host, identity=self._identity)
 
     def _list_calls(self, answer: Answer, tracked: list[Tracked], backends: list[str]) -> None:
         for backend in backends:
@@ -217,9 +221,10 @@ class Reporter:
             self._answer_finally(failed=True, aborting=True)
             _TerminateHandler(self._previous_handler)()
 
-        self._terminate_handler = _TerminateHandler(on_terminate)
-        _KEPT.append(self._terminate_handler)
-        self._previous_handler = self._set_terminate(self._terminate_handler)
+        handler = _TerminateHandler(on_terminate)
+        _KEPT.append(handler)
+        self._previous_handler = self._set_terminate(handler)
+        self._terminate_handler = handler
 
     def _set_terminate(self, handler: Any) -> Any:
         set_terminate = ctypes.CDLL("libstdc++.so.6")["_ZSt13set_terminatePFvvE"]  # std::set_terminate

@@ -56,6 +56,8 @@ def _missed_slots(world: World, failed: bool) -> list[Slot]:
     """In each group, the first position that somebody waits at and somebody else has not reached."""
     missed = {}
     for member in world.members.values():
+        if not (failed or member.answer.still):
+            continue  # in a program that is only slow, some rank is always a call behind
         reached = [(group, group.issued or call.position) for group, call in member.pending()]
         if member.answer.wait == IN_BACKWARD:
             reached += [(group, group.issued or 0) for group in member.groups.values() if unlisted_positions(group)]

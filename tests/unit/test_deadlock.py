@@ -91,6 +91,15 @@ def test_only_a_finished_rank_proves_that_a_call_will_never_come():
     assert not proof(waiter, answer(1, group("a", issued=None)), finished=[1])
 
 
+def test_at_a_timeout_a_missing_call_is_named_only_if_the_ranks_stood_still():
+    def verdict(still):
+        [world] = worlds([answer(0, group("a", call(1, pending=True)), still=still), answer(1, group("a"))], ())
+        return judge(world)
+
+    assert "never made by rank 1" in verdict(still=True).headline
+    assert verdict(still=False) is None
+
+
 def test_processes_of_another_world_at_the_same_address_are_not_mixed_in():
     waiter = answer(0, group("a", call(1, pending=True)), wait=FOR_DEVICE)
     assert not proof(waiter, answer(1, group("a", created=1.0), ended=2.0))

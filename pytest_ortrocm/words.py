@@ -13,10 +13,31 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def count(number: int, noun: str = "GPU") -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+def first_line(text: str) -> str:
+    return text.strip().partition("\n")[0][:300]
+
+
+def count(number: int, noun: str = "GPU", plural: str = "") -> str:
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number} {plural or noun + 's'}"
 
 
 def some(items: Iterable[object], most: int = 10) -> str:
     words = [str(item) for item in items]
-    return ", ".join(words[:most]) + f" and {len(words) - most} more" * (len(words) > most)
+    shown = ", ".join(words[:most])
+    if len(words) > most:
+        return f"{shown} and {len(words) - most} more"
+    return shown
+
+
+def size(number: float) -> str:
+    """Bytes, as in ``1.5 GiB``."""
+    if number >= 2**30:
+        return f"{round(number / 2**30, 1):g} GiB"
+    return f"{number / 2**20:.0f} MiB"
+
+
+def paragraphs(*texts: str) -> str:
+    """The texts that are not empty, with a blank line between them."""
+    return "\n\n".join(text for text in texts if text)

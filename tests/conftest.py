@@ -17,8 +17,9 @@ def project(pytester, monkeypatch):
     """An empty project on a machine without GPUs. Nothing that it starts may outlive the test, or leave litter."""
     private = Path(tempfile.mkdtemp(prefix="ort-", dir="/tmp"))  # short, because sockets live below it
     (private / "tmp").mkdir()
-    for name in [name for name in os.environ if name in (*MASKS, "CI") or name.startswith(("PYTEST_XDIST", "SLURM"))]:
-        monkeypatch.delenv(name)
+    for name in list(os.environ):
+        if name in (*MASKS, "CI", "GITHUB_ACTIONS", "TF_BUILD") or name.startswith(("PYTEST_XDIST", "SLURM")):
+            monkeypatch.delenv(name)
     for name in ("PYTHONDONTWRITEBYTECODE", "OMP_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
     settings = {"LOCK_DIR": private / "locks", "SYSROOT": private / "root", "CACHE_DIR": private / "cache", "GRACE": 1}

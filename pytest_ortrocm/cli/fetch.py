@@ -3,12 +3,12 @@
 import argparse
 import sys
 import threading
-from dataclasses import replace
 from pathlib import Path
 
 from pytest_ortrocm.arguments import assignment
 from pytest_ortrocm.data.cache import fetch
 from pytest_ortrocm.errors import InputError
+from pytest_ortrocm.spec.archive import addressed
 from pytest_ortrocm.spec.manifest import read_manifest
 from pytest_ortrocm.spec.search import find_manifests
 from pytest_ortrocm.spec.variables import EmptyVar, check_declared
@@ -35,8 +35,7 @@ def run(args: argparse.Namespace) -> int:
         variables = manifest.variables(given, {}, Path.cwd())
         for name, archive in manifest.data.items():
             try:
-                url = variables.text(archive.url, variables.home)
-                folder = fetch(replace(archive, url=url), manifest.path.parent, _progress, threading.Event())
+                folder = fetch(addressed(archive, variables), manifest.path.parent, _progress, threading.Event())
                 print(f"data.{name}: {folder}")
             except EmptyVar as empty:
                 print(f"data.{name}: left out; set its var with --rocm-var {empty}=VALUE")

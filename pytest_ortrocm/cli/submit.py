@@ -13,7 +13,7 @@ from typing import Any
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.openpai.api import Job, portal
 from pytest_ortrocm.openpai.job import fill, secret_values
-from pytest_ortrocm.report.secrets import HIDDEN, redactor
+from pytest_ortrocm.redaction import HIDDEN, redactor
 from pytest_ortrocm.spec.exclusions import DEFAULT_FILE, read_exclusions
 from pytest_ortrocm.web import Transient
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from pytest_ortrocm.model.result import Outcome
+from pytest_ortrocm.words import first_line
 
 T = TypeVar("T", bound=Hashable)
 
@@ -63,10 +64,6 @@ def describe_status(status: int) -> str:
         return f"killed by {signal.Signals(-status).name}"
     except ValueError:
         return f"killed by signal {-status}"
-
-
-def first_line(text: str) -> str:
-    return text.strip().partition("\n")[0][:300]
 
 
 def ran_out_of_memory(texts: Iterable[str]) -> bool:

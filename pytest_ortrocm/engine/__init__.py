@@ -1,1 +1,1 @@
-"""Taking a suite from its request for GPUs to its result."""
+"""Taking a job from its request for GPUs to its result."""

@@ -1,22 +1,32 @@
 """The part of the ranks' output that goes with a result."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from pytest_ortrocm.diagnose.ranks import by_value, name_ranks
 from pytest_ortrocm.launch import logs
 from pytest_ortrocm.launch.launch import Launch
 from pytest_ortrocm.model.result import Problem
-from pytest_ortrocm.report.text import logs_line, show_sections
+from pytest_ortrocm.model.text import logs_line, show_sections
+from pytest_ortrocm.words import paragraphs
 
 TAIL_BYTES = 4000
 
+Offsets = Mapping[int, tuple[int, int]]  # for each rank, a place in its stdout and one in its stderr
 
-def output_sections(launch: Launch, limit: int, starts: Mapping[tuple[int, str], int]) -> list[tuple[str, str]]:
-    """The end of each rank's streams from ``starts`` on, as pytest's report sections. Equal outputs show once."""
-    sections, world = [], len(launch.ranks)
-    for stream in logs.STREAMS:
-        tails = {n: logs.tail(launch.log(n, stream), limit, starts.get((n, stream), 0)) for n in range(world)}
-        if text := label_by_rank(tails, world):
+
+def output_sections(launch: Launch, limit: int, starts: Offsets, ends: Offsets) -> list[tuple[str, str]]:
+    """The last ``limit`` bytes of each stream between the offsets, as pytest's sections. Equal outputs show once."""
+    sections = []
+    for position, stream in enumerate(logs.STREAMS):
+        tails = {}
+        for rank in range(len(launch.ranks)):
+            start = starts[rank][position] if rank in starts else 0
+            end = ends[rank][position] if rank in ends else None
+            if end != start:
+                tails[rank] = logs.tail(launch.log(rank, stream), limit, start, end)
+        text = label_by_rank(tails, len(launch.ranks))
+        if text:
             sections.append((f"Captured {stream} call", text))
     return sections
 
@@ -24,12 +34,15 @@ def output_sections(launch: Launch, limit: int, starts: Mapping[tuple[int, str],
 def label_by_rank(texts: dict[int, str], world: int) -> str:
     if world == 1:
         return "".join(texts.values())
-    groups = sorted(by_value({rank: text for rank, text in texts.items() if text}).items(), key=lambda group: group[1])
-    return "".join(f"[{name_ranks(ranks, world)}]\n{text.removesuffix(chr(10))}\n" for text, ranks in groups)
+    groups = by_value({rank: text for rank, text in texts.items() if text})
+    blocks = []
+    for text, ranks in sorted(groups.items(), key=lambda group: group[1]):
+        blocks += [f"[{name_ranks(ranks, world)}]\n", text.removesuffix("\n"), "\n"]
+    return "".join(blocks)
 
 
 def with_output(launch: Launch, problem: Problem) -> Problem:
     """A problem of the whole launch, with the end of the ranks' output and the place of their logs."""
-    sections = [] if launch.setup.passthrough else output_sections(launch, TAIL_BYTES, {})
-    parts = [problem.detail or problem.message, *show_sections(sections), logs_line(launch.record.logs)]
-    return Problem(problem.message, "\n\n".join(parts))
+    sections = show_sections(output_sections(launch, TAIL_BYTES, {}, {}))
+    detail = paragraphs(problem.detail or problem.message, *sections, logs_line(launch.record.logs))
+    return replace(problem, detail=detail, logs=launch.record.logs)

@@ -1,36 +1,40 @@
 """Waiting for every rank to finish one thing, and explaining it when they do not."""
 
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from pytest_ortrocm.clock import CLOCK
+from pytest_ortrocm.diagnose.faults import Fault, name_fault
 from pytest_ortrocm.diagnose.ranks import (
     Finding,
-    by_value,
     describe_status,
     explain_findings,
     name_ranks,
     ran_out_of_memory,
     show_disagreement,
 )
-from pytest_ortrocm.diagnose.stacks import readable_stack
-from pytest_ortrocm.engine.output import TAIL_BYTES, with_output
+from pytest_ortrocm.engine.investigation import Findings, Investigation
+from pytest_ortrocm.engine.output import TAIL_BYTES, Offsets, with_output
 from pytest_ortrocm.launch import logs
-from pytest_ortrocm.launch.launch import Launch
+from pytest_ortrocm.launch.launch import Launch, RankState
+from pytest_ortrocm.launch.launchers import LAUNCHERS
 from pytest_ortrocm.model.result import Problem
+from pytest_ortrocm.words import paragraphs
 
 SETTLE = 3.0  # after one rank has failed, the seconds that the others get to finish or fail by themselves
 DISSENT_PATIENCE = 10.0  # the same after one rank has left early without failing, as with a skip
-_MAX_DUMP_BYTES = 2**20
+_PROOF_INTERVAL = 1.0
+_KILLED = "If nobody killed it, the kernel probably did because the machine ran out of memory; see dmesg."
 
 
 @dataclass(frozen=True)
 class Limit:
-    """A time by which the step must be over, on the monotonic clock."""
+    """A time on ``CLOCK`` by which a step must be over, and what to say if it is not."""
 
     deadline: float
     message: str
+    is_timeout: bool = False
 
     def sooner(self, other: "Limit") -> "Limit":
         return self if self.deadline <= other.deadline else other
@@ -41,119 +45,194 @@ NO_LIMIT = Limit(math.inf, "")
 
 def wind_down_patience(launch: Launch) -> float:
     """The seconds that a rank gets to tear down after a failure, or to exit after its last case."""
-    return max(10.0, 4 * launch.setup.grace)
+    return max(10.0, 4 * launch.spec.options.grace)
 
 
 class Step:
-    def __init__(self, launch: Launch, doing: str) -> None:
+    """One wait for all the ranks of a launch: for their collection, for a case, or for their exit.
+
+    The caller's ``read`` function takes in the ranks' news. It puts each rank that has finished into ``done``, and
+    calls ``fail`` or ``differ`` for one that did not simply pass. Deaths are noticed here.
+    """
+
+    def __init__(self, launch: Launch, doing: str, starts: Offsets | None = None) -> None:
         self.launch = launch
         self.doing = doing  # completes "died while ..."
+        self.starts = starts or {}  # where its output begins
         self.done: set[int] = set()
         self.findings: list[Finding] = []
         self.dissent: dict[int, str] = {}  # ranks that went another way than passing, and what they did
-        self.halt = ""  # why we stopped waiting, if it was not that every rank had ended
-        self._start = time.monotonic()
-        self._noticed: dict[tuple[int, bool], float] = {}  # when each rank was first seen to fail, or to dissent
+        self.fault: Fault | None = None  # a known one, once ``explain`` has found it
+        self._halt: Limit | None = None  # why we stopped waiting, if it was not that every rank had ended
+        self._start = CLOCK.now()
+        self._failed_at: dict[int, float] = {}
+        self._differed_at: dict[int, float] = {}
         self._dead: set[int] = set()
         self._waiting: list[int] = []
         self._statuses: list[int] = []
+        self._investigation = Investigation(launch.control, len(launch.ranks), launch.command)
+        self._investigated: Findings | None = None
 
     def fail(self, finding: Finding) -> None:
         if finding not in self.findings:
             self.findings.append(finding)
-        self._noticed.setdefault((finding.rank, True), time.monotonic())
+        self._failed_at.setdefault(finding.rank, CLOCK.now())
 
     def differ(self, rank: int, what: str) -> None:
         self.dissent[rank] = what
-        self._noticed.setdefault((rank, False), time.monotonic())
+        self._differed_at.setdefault(rank, CLOCK.now())
 
     def forget(self) -> None:
         """Drop what has been noted, because every rank has moved past it."""
-        self.findings, self.dissent, self._noticed, self._start = [], {}, {}, time.monotonic()
+        self.findings.clear()
+        self.dissent.clear()
+        self._failed_at.clear()
+        self._differed_at.clear()
+        self._start = CLOCK.now()
 
     def wait(self, read: Callable[[], None], limit: Callable[[], Limit], poll: float = math.inf) -> bool:
         """Call ``read`` on any news, until it has put every rank into ``done``. If that fails, end the launch."""
-        launch, timeout = self.launch, 0.0
+        launch = self.launch
+        next_proof = self._start + _PROOF_INTERVAL
         while True:
-            launch.listen(timeout)
             read()
-            self._note_deaths()
-            self._waiting = [n for n in range(len(launch.ranks)) if n not in self.done and n not in self._dead]
             if len(self.done) == len(launch.ranks):
                 return True
+            self._note_deaths()
             if launch.over or not self._waiting:
                 break
+            now = CLOCK.now()
             nearest = self._fuse().sooner(limit())
-            timeout = min(nearest.deadline - time.monotonic(), poll)
-            if launch.cancelled.is_set() or timeout <= 0:
-                self.halt = "interrupted" if launch.cancelled.is_set() else nearest.message
-                launch.dump_stacks(self._waiting)
+            if launch.cancelled.is_set() or now >= nearest.deadline:
+                self._halt = Limit(now, "interrupted") if launch.cancelled.is_set() else nearest
                 break
+            if now >= next_proof:
+                next_proof = now + _PROOF_INTERVAL
+                if self._is_proven_stuck():
+                    self._halt = Limit(now, "")
+                    break
+            launch.listen(min(nearest.deadline - now, next_proof - now, poll))
         self._statuses = list(launch.statuses)  # what comes after this is our own doing
+        self._investigate(self._waiting if self._halt else [])
         launch.stop()
         return False
 
+    def _is_proven_stuck(self) -> bool:
+        if self.findings or CLOCK.is_paused or not self.launch.spec.options.collectives:
+            return False
+        return self._investigation.proof(self.done) is not None
+
     def _note_deaths(self) -> None:
+        self._waiting = []
         for rank in self.launch.ranks:
             if rank.number in self.done:
                 continue
-            if failure := rank.failure:
-                self.fail(
-                    Finding(rank.number, failure["time"], failure["message"], failure["detail"], failure["where"])
-                )
-            if rank.exit:
-                self._dead.add(rank.number)
-                status = rank.exit["status"]
-                if status < 0 or not failure:
-                    message = " ".join(filter(None, [describe_status(status), self.doing and f"while {self.doing}"]))
-                    self.fail(
-                        Finding(rank.number, rank.exit["time"], message, self._last_words(rank.number), died=True)
-                    )
+            failure = rank.failure
+            if failure:
+                self.fail(Finding(rank.number, failure.time, failure.message, failure.detail, failure.where))
+            if not rank.exit:
+                self._waiting.append(rank.number)
+            elif rank.number not in self._dead:
+                self._note_death(rank)
 
-    def _last_words(self, rank: int) -> str:
-        if self.launch.ranks[rank].status == -9:
-            return "If nobody killed it, the kernel probably did because the machine ran out of memory; see dmesg."
-        return self._stack(rank)
-
-    def _stack(self, rank: int) -> str:
-        return readable_stack(
-            logs.read_range(self.launch.stacks_file(rank), 0, _MAX_DUMP_BYTES).decode(errors="replace")
-        )
+    def _note_death(self, rank: RankState) -> None:
+        assert rank.exit
+        self._dead.add(rank.number)
+        if rank.failure and rank.exit.status >= 0:
+            return
+        message = describe_status(rank.exit.status)
+        if self.doing:
+            message += f" while {self.doing}"
+        last_words = _KILLED if rank.exit.status == -9 else self._investigation.last_stack(rank.number)
+        self.fail(Finding(rank.number, rank.exit.time, message, last_words, died=True))
 
     def _fuse(self) -> Limit:
         """When to stop waiting for ranks that are probably waiting for one that has given up."""
-        failed = {rank: when for (rank, failure), when in self._noticed.items() if failure}
-        if failed and (self._dead or not failed.keys() >= set(self._waiting)):
-            return Limit(min(failed.values()) + SETTLE, "")
-        if failed:
+        waiting = set(self._waiting)
+        if self._failed_at and (self._dead or not waiting <= self._failed_at.keys()):
+            return Limit(min(self._failed_at.values()) + SETTLE, "")
+        if self._failed_at:
             patience = wind_down_patience(self.launch)
-            return Limit(max(failed.values()) + patience, f"then hung in teardown or at exit for {patience:g} s")
-        if self.dissent and not self.dissent.keys() >= set(self._waiting):
-            first = min(self._noticed.values())
+            message = f"then hung in teardown or at exit for {patience:g} s"
+            return Limit(max(self._failed_at.values()) + patience, message)
+        if self.dissent and not waiting <= self.dissent.keys():
+            first = min(self._differed_at.values())
             states = {**dict.fromkeys(self._waiting, "kept running"), **self.dissent}
             message = f"the ranks disagree: {show_disagreement(states, len(self.launch.ranks))}"
             return Limit(first + DISSENT_PATIENCE + (first - self._start), message)
         return NO_LIMIT
 
+    def _investigate(self, waiting: list[int]) -> Findings:
+        """This must come before the launch is ended, while the processes can still be asked."""
+        if self._investigated is None:
+            self._investigated = Findings("", "", [])
+            if not (self.launch.spec.options.passthrough or self.launch.outside_cause()):
+                verb = "still waiting here, so the launch was ended" if self._only_followed() else "stopped here"
+                errors = [finding.message for finding in self.findings]
+                self._investigated = self._investigation.explain(waiting, errors=errors, finished=self.done, verb=verb)
+        return self._investigated
+
+    def _only_followed(self) -> bool:
+        """Whether the ranks that still waited were ended because another had failed."""
+        return bool(self.findings) and not (self._halt and self._halt.message)
+
     def explain(self) -> Problem:
         """What went wrong, once ``wait`` has returned False or ``findings`` has an entry."""
-        launch, world = self.launch, len(self.launch.ranks)
-        headline, paragraphs = explain_findings(self.findings, world) if self.findings else ("", [])
-        outside = launch.explain() or next((fault.message for fault in launch.faults if not launch.held_on), "")
-        cause = self.halt or outside or ("" if self.findings else self._blame_launcher())
-        if outside and not self.halt:
-            headline = ""  # the ranks' ends follow from it
-        if cause:
-            headline = f"{headline}; {cause}" if headline else cause
-            paragraphs.append(cause)
-        if self._waiting and (self.halt or self.findings) and not outside:
-            paragraphs += self._show_waiting()
-        if not self.findings and not self.halt and (said := logs.tail(launch.launcher_log, TAIL_BYTES).strip()):
-            paragraphs.append(f"The launcher said:\n{said}")
-        dead = [logs.tail(launch.log(rank, "stderr"), TAIL_BYTES) for rank in self._dead]
-        if ran_out_of_memory([*(finding.message for finding in self.findings), *dead]):
-            headline = f"out of memory: {headline}"
-        return Problem(headline, "\n\n".join(paragraphs))
+        launch = self.launch
+        investigated = self._investigate([])
+        headline, blocks = self._tell_story(investigated)
+        problem = Problem(headline, logs=launch.record.logs, diagnosis=investigated.verdict)
+        problem.timed_out = bool(self._halt and self._halt.is_timeout)
+        problem.where = next((finding.where for finding in self.findings if finding.where), "")
+        if problem.timed_out and launch.spec.gpu_count > 1:
+            blocks.append(LAUNCHERS[launch.spec.suite.launcher].timeout_hint)
+
+        texts = self._error_texts()
+        self.fault = name_fault(texts, launch.record.devices, len(launch.ranks) // launch.spec.suite.nodes)
+        if self.fault:
+            problem.diagnosis = paragraphs(problem.diagnosis, f"{self.fault.headline}\n  {self.fault.original}")
+            if not investigated.verdict:
+                problem.message = f"{self.fault.headline} ({problem.message})"
+            if self.fault.set_aside and self.fault.gpu is not None:
+                launch.faulty_gpus[self.fault.gpu] = f"its runtime reported: {self.fault.original}"
+        dead_ranks_texts = [texts[rank] for rank in self._dead]
+        if ran_out_of_memory([*(finding.message for finding in self.findings), *dead_ranks_texts]):
+            problem.out_of_memory = True
+            problem.message = "; ".join([*launch.spec.filled, f"out of memory: {problem.message}"])
+            blocks[:0] = launch.spec.filled
+        problem.detail = paragraphs(problem.diagnosis, *blocks)
+        return problem
+
+    def _tell_story(self, investigated: Findings) -> tuple[str, list[str]]:
+        """A headline, and the paragraphs below it."""
+        launch = self.launch
+        world = len(launch.ranks)
+        headline, blocks = explain_findings(self.findings, world) if self.findings else ("", [])
+        outside = launch.outside_cause()
+        if not outside and launch.faults and not launch.outlived:
+            outside = launch.faults[0].message
+        if outside and not (self._halt and self._halt.message == "interrupted"):
+            return outside, [outside, *blocks]  # the ranks' ends follow from it
+
+        cause = self._halt.message if self._halt else ""
+        if not (self._halt or self.findings):
+            cause = self._blame_launcher()
+            blocks += [cause, _launcher_said(launch)]
+        elif cause:
+            blocks.append(cause)
+        if self.done and self._waiting and self._halt and not self._only_followed():
+            blocks.append(f"{name_ranks(self.done, world)} had finished")
+        headlines = [investigated.headline, headline, cause]
+        return "; ".join(filter(None, headlines)), blocks + investigated.stacks
+
+    def _error_texts(self) -> dict[int, str]:
+        """For each rank, its errors and the end of its stderr."""
+        texts = {}
+        for rank in range(len(self.launch.ranks)):
+            _, start = self.starts.get(rank, (0, 0))
+            messages = [finding.message for finding in self.findings if finding.rank == rank]
+            texts[rank] = "\n".join([*messages, logs.tail(self.launch.log(rank, "stderr"), 4 * TAIL_BYTES, start)])
+        return texts
 
     def _blame_launcher(self) -> str:
         launch = self.launch
@@ -161,19 +240,12 @@ class Step:
         ended = "ended" if status is None else describe_status(status)
         verb = "finished" if any(launch.ranks[rank].started for rank in self._waiting) else "started"
         ranks = name_ranks(self._waiting, len(launch.ranks))
-        return f"the launcher {launch.setup.launcher} {ended}, but {ranks} never {verb}"
+        return f"the launcher {launch.spec.suite.launcher} {ended}, but {ranks} never {verb}"
 
-    def _show_waiting(self) -> list[str]:
-        world = len(self.launch.ranks)
-        stacks = {
-            rank: self._stack(rank) or ("  (no Python stack)" if self.launch.ranks[rank].started else "  (not started)")
-            for rank in self._waiting
-        }
-        verb = "stopped here" if self.halt else "still waiting here, so the launch was ended"
-        shown = [f"{name_ranks(ranks, world)} {verb}:\n{stack}" for stack, ranks in by_value(stacks).items()]
-        if self.done and self.halt:
-            shown.insert(0, f"{name_ranks(self.done, world)} had finished")
-        return shown
+
+def _launcher_said(launch: Launch) -> str:
+    said = logs.tail(launch.launcher_log, TAIL_BYTES).strip()
+    return f"The launcher said:\n{said}" if said else ""
 
 
 def await_exit(launch: Launch, limit: Callable[[], Limit], doing: str = "") -> Problem | None:
@@ -184,11 +256,13 @@ def await_exit(launch: Launch, limit: Callable[[], Limit], doing: str = "") -> P
         for rank in launch.ranks:
             if rank.status == 0 and not rank.failure:
                 step.done.add(rank.number)
-                if launch.setup.program.python and not rank.finished:
+                if launch.spec.program.python and not rank.finished:
                     step.differ(rank.number, "left through os._exit(0)")
 
     if not step.wait(read, limit):
-        return with_output(launch, step.explain())
+        problem = step.explain()
+        problem.status = _first_bad_status(launch)
+        return with_output(launch, problem)
     if step.dissent and len(step.dissent) < len(launch.ranks):
         states = {rank.number: step.dissent.get(rank.number, "ran to the end") for rank in launch.ranks}
         launch.stop()
@@ -196,19 +270,32 @@ def await_exit(launch: Launch, limit: Callable[[], Limit], doing: str = "") -> P
     return await_launcher(launch)
 
 
+def _first_bad_status(launch: Launch) -> int | None:
+    ends = []
+    for rank in launch.ranks:
+        if rank.exit and rank.exit.status:
+            ends.append((rank.failure.time if rank.failure else rank.exit.time, rank.exit.status))
+    return min(ends)[1] if ends else None
+
+
 def await_launcher(launch: Launch) -> Problem | None:
     """The ranks have all exited well. The launcher must now do the same."""
     patience = wind_down_patience(launch)
-    deadline = time.monotonic() + patience
-    while not launch.over and not launch.cancelled.is_set() and (left := deadline - time.monotonic()) > 0:
-        launch.listen(left)
-    status = max(launch.statuses, key=abs) if launch.over and launch.statuses else None
-    hung = "was interrupted" if launch.cancelled.is_set() else f"hung for {patience:g} s"
-    outside = launch.explain() if status is None else ""
+    deadline = CLOCK.now() + patience
+    while not launch.over and not launch.cancelled.is_set() and CLOCK.now() < deadline:
+        launch.listen(deadline - CLOCK.now())
+    launcher = f"the launcher {launch.spec.suite.launcher}"
+    if launch.over and launch.statuses:
+        status = max(launch.statuses, key=abs)
+        what = f"{launcher} {describe_status(status)}" if status else ""
+    elif launch.cancelled.is_set():
+        what = f"{launcher} was interrupted"
+    elif launch.faults:
+        what = launch.faults[0].message
+    else:
+        what = launch.outside_cause() or f"{launcher} hung for {patience:g} s"
     launch.stop()
-    if status == 0:
+    if not what:
         return None
-    what = outside or f"the launcher {launch.setup.launcher} {hung if status is None else describe_status(status)}"
     message = f"{what}, after every rank had finished"
-    said = logs.tail(launch.launcher_log, TAIL_BYTES).strip()
-    return with_output(launch, Problem(message, f"{message}\n\nThe launcher said:\n{said}" if said else ""))
+    return with_output(launch, Problem(message, paragraphs(message, _launcher_said(launch))))

@@ -1,7 +1,7 @@
 """A suite's gates, judged after it ran: one case for each."""
 
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -20,7 +20,6 @@ from pytest_ortrocm.words import some
 
 __all__ = ["Judgement", "Snapshot", "judge", "shared_files", "snapshot"]
 
-NO_BASELINE = "no baseline at"
 FOLDED = "under --rocm-fold, baselines are neither read nor written"
 
 
@@ -31,16 +30,12 @@ class Judgement:
     cases: list[Case]  # one for each gate, in their order
     notes: list[str]  # for the run's summary: the gates that compared nothing, and why
 
-    def __iter__(self) -> Iterator[Case]:
-        return iter(self.cases)
-
 
 def judge(
     gates: Sequence[Gate],
     output_dir: Path,
     *,
-    before: Snapshot | None = None,
-    started: float | None = None,
+    before: Snapshot,
     otherwise_passed: bool,
     update: bool,
     strict: bool,
@@ -52,9 +47,6 @@ def judge(
     The gates named in ``protect_existing`` belong to an emulated run, and may only write a baseline that does not
     exist yet. Those in ``skip_baselines`` belong to a folded run, and are skipped unless their numbers are unsound.
     """
-    if before is None:
-        assert started is not None
-        before = Snapshot(started)
     metrics = cache(lambda: read_metrics(output_dir))
     cases: dict[str, Case] = {}
     to_record: dict[Path, list[baselines.Run]] = {}
@@ -71,7 +63,7 @@ def judge(
             elif os.path.exists(gate.baseline):
                 case = compare(gate, actual, formats.read(Path(gate.baseline)))
             else:
-                advice = f"{NO_BASELINE} {gate.baseline}; record one with --rocm-update-baselines"
+                advice = f"no baseline at {gate.baseline}; record one with --rocm-update-baselines"
                 case = _without_baseline(gate, actual, "failed" if strict else "skipped", advice)
         except InputError as error:
             case = Case(gate.name, "failed", str(error), str(error))

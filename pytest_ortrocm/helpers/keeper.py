@@ -1,11 +1,8 @@
-"""The keeper: one small process for each launch, which holds the lease until every descendant is gone.
-
-It starts the launcher, and ends the whole tree when the launcher exits, when pytest says so, or when pytest's end
-of the link closes. That one path serves time-outs, Ctrl-C, SIGKILL and ranks that call setsid.
-"""
+"""The keeper: one small process for each launch, which holds the lease until every descendant is gone."""
 
 from __future__ import annotations
 
+import importlib
 import os
 import signal
 import socket
@@ -15,148 +12,164 @@ import traceback
 from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
-from pytest_ortrocm.helpers.leftovers import Litter
-from pytest_ortrocm.helpers.processes import (
-    DUMP,
-    ENDING_SIGNALS,
-    IGNORED_BY_PYTHON,
-    STOP,
-    Family,
-    adopt_orphans,
-    read_proc,
-    replace_environment,
-)
-from pytest_ortrocm.protocol import channel
+from pytest_ortrocm.helpers import inspection, leftovers, processes
+from pytest_ortrocm.protocol import channel, events
+from pytest_ortrocm.protocol.message import Message
+from pytest_ortrocm.protocol.orders import STOP, Hello, KeeperOrders
 
 if TYPE_CHECKING:
-    from pytest_ortrocm.helpers.preload import Warmth
-    from pytest_ortrocm.protocol.channel import Message
+    from pytest_ortrocm.helpers.preload import Preloaded
 
 
 class Keeper:
-    """``orders`` come from ``launch.site``. ``holds`` are the lease's open locks. ``warmth`` is what we forked from."""
+    """Starts the launcher, and ends the whole process tree when the launcher exits, when pytest says so, or when
+    pytest's end of ``link`` closes. That one path serves time-outs, Ctrl-C, SIGKILL and ranks that call setsid.
 
-    def __init__(self, orders: Message, link: int, holds: list[int], warmth: Warmth | None = None) -> None:
+    ``holds`` are the lease's open locks and ports. ``preloaded`` is set in a fork of a warm fork server.
+    """
+
+    def __init__(self, orders: KeeperOrders, link: int, holds: list[int], preloaded: Preloaded | None = None) -> None:
         self.orders = orders
         self.link = link
         self.holds = holds
-        self.warmth = warmth
-        self.family = Family()
-        self.litter = Litter(orders["folders"], orders["port"])
-        self.door = socket.socket(socket.AF_UNIX)
-        self.callers: list[int] = []  # stubs that have connected and not yet said who they are
+        self.preloaded = preloaded
+        self.tree = processes.ProcessTree()
+        self.shared_memory = leftovers.SharedMemory(orders.placed.port)
+        self.listener = socket.socket(socket.AF_UNIX)
+        self.callers: list[int] = []  # what the launcher started, connected and yet to say which rank it is
         self.supervisors: list[int] = []
 
     def run(self) -> NoReturn:
         keeper = os.getpid()
         try:
             self._serve()
-        except Exception:
+        except Exception as error:
             if os.getpid() != keeper:
                 raise
-            self._report("broken", detail=traceback.format_exc())
+            self._report(events.KeeperFailed(traceback=traceback.format_exc(), errno=getattr(error, "errno", None)))
         for supervisor in self.supervisors:
             channel.tell(supervisor, STOP)
-        self.door.close()
-        if self.family.reap():
-            self.litter.note_mappings()
-        self.family.end(self.orders["grace"], self._report_stuck)
-        self.litter.remove()
+        self.listener.close()
+        if self.tree.reap():
+            self.shared_memory.note_mappings()
+        self.tree.end(self.orders.grace, self._report_stuck)
+        leftovers.remove_folders(self.orders.folders)
+        self.shared_memory.remove()
         for fd in self.holds:
             os.close(fd)
-        self._report("clean")
+        self._report(events.KeeperFinished())
+        os.close(self.link)  # pytest need not wait while a warm process is taken apart
         os._exit(0)
 
-    def _report(self, event: str, **facts: object) -> None:
+    def _report(self, event: Message) -> None:
         with suppress(OSError):  # a full disk or a dead pytest must not stop the clean-up
-            channel.report(self.orders["control"], self.orders["name"], event, **facts)
+            channel.report(self.orders.control, self.orders.name, event)
 
     def _report_stuck(self, pids: list[int]) -> None:
-        self._report("stuck", processes=[f"{pid} ({read_proc(pid, 'comm').strip()})" for pid in pids])
+        names = [f"{pid} ({processes.read_proc(pid, 'comm').strip()})" for pid in pids]
+        self._report(events.ProcessesStuck(processes=names))
 
     def _serve(self) -> None:
-        adopt_orphans()
-        self.litter.make_folders()
-        self.door.bind(self.orders["socket"])
-        self.door.listen(socket.SOMAXCONN)
-        os.chdir(self.orders["cwd"])
-        self._report("placed", **self.orders["placement"])
-        launcher = self._start() if self.orders["argv"] else None
-        if launcher is None:
-            self._report("exited", status=0)  # this node's ranks are started from another node
-        stopped = False
-        while not (stopped or launcher in self.family.statuses or self.family.told_to_end):
-            for fd in self.family.wait([self.link, self.door.fileno(), *self.callers]):
-                if fd in self.callers:
+        processes.adopt_orphans()
+        leftovers.make_folders(self.orders.folders, self.orders.links)
+        self.listener.bind(f"{self.orders.folders[0]}/keeper")
+        self.listener.listen(socket.SOMAXCONN)
+        os.chdir(self.orders.cwd)
+        self._report(self.orders.placed)
+        launcher = None
+        if self.orders.argv:
+            launcher = self._start_launcher()
+        else:
+            self._report(events.LauncherExited(status=0))
+
+        told_to_stop = False
+        while not (told_to_stop or launcher in self.tree.statuses or self.tree.told_to_end):
+            for fd in self.tree.wait([self.link, self.listener.fileno(), *self.callers]):
+                if fd == self.link:
+                    told_to_stop = self._obey()
+                elif fd in self.callers:
                     self.callers.remove(fd)
                     self._admit(fd)
-                elif fd != self.link:
-                    self._accept()
-                elif (commands := channel.read_some(fd)) and STOP not in commands:
-                    for supervisor in self.supervisors:
-                        channel.tell(supervisor, DUMP)
                 else:
-                    stopped = True
-        if stopped:
+                    self._accept()
+
+        if told_to_stop:
             self._linger(launcher)
-        if launcher in self.family.statuses:
-            self._report("exited", status=self.family.statuses[launcher])
-        if self.family.told_to_end:
-            self._report("told to end")
+        if launcher in self.tree.statuses:
+            self._report(events.LauncherExited(status=self.tree.statuses[launcher]))
+        if self.tree.told_to_end:
+            self._report(events.KeeperSignalled())
+
+    def _obey(self) -> bool:
+        """Carry out pytest's commands, and say whether the launch is to stop."""
+        commands = channel.read_some(self.link)
+        if not commands or STOP in commands:
+            return True
+        inspection.on_request(self.orders.control, commands[-1:])
+        return False
 
     def _linger(self, launcher: int | None) -> None:
-        """A cluster's keepers have had the same news. If one has started, give them time to clean up."""
-        if (witness := self.orders.get("linger_if")) and os.path.getsize(witness):
-            deadline = time.monotonic() + self.orders["grace"] + 5
-            while launcher not in self.family.statuses and (left := deadline - time.monotonic()) > 0:
-                self.family.wait([], left)
+        """The keepers on a cluster's nodes have been told to stop too. If one has started, let them clean up."""
+        if not (self.orders.linger_if and os.path.getsize(self.orders.linger_if)):
+            return
+        deadline = time.monotonic() + self.orders.grace + 5
+        while launcher not in self.tree.statuses and time.monotonic() < deadline:
+            self.tree.wait([], deadline - time.monotonic())
 
-    def _start(self) -> int:
-        argv, env = self.orders["argv"], self.orders["env"]
+    def _start_launcher(self) -> int:
+        argv = self.orders.argv
         for fd in self.holds:
             os.set_inheritable(fd, True)
-        if not (self.warmth and self.orders["warm_launcher"]):
-            defaults = (*IGNORED_BY_PYTHON, *ENDING_SIGNALS, signal.SIGCHLD)
-            return os.posix_spawn(argv[0], argv, env, setpgroup=0, setsigdef=defaults, setsigmask=())
-        if pid := self._fork():
-            return pid
-        from pytest_ortrocm.launch.launchers import LAUNCHERS
+        if self.preloaded and self.orders.warm_launcher:
+            return self._fork() or self._become_launcher(self.preloaded)
+        actions = []
+        if any(setup.takes_input for setup in self.orders.setups.values()):
+            actions.append((os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0))
+        defaults = (*processes.IGNORED_BY_PYTHON, *processes.ENDING_SIGNALS, signal.SIGCHLD)
+        return os.posix_spawn(
+            argv[0], argv, self.orders.env, file_actions=actions, setpgroup=0, setsigdef=defaults, setsigmask=()
+        )
 
-        replace_environment(env)
-        self.warmth.thaw()
-        return LAUNCHERS[self.orders["warm_launcher"]].run_warm(argv)
+    def _become_launcher(self, preloaded: Preloaded) -> NoReturn:
+        launcher = importlib.import_module(self.orders.warm_launcher).LAUNCHER
+        processes.replace_environment(self.orders.env)
+        preloaded.restore_in_fork()
+        launcher.run_warm(self.orders.argv)
+        raise SystemExit
 
     def _fork(self) -> int:
-        if not (pid := self.family.fork()):
+        pid = self.tree.fork()
+        if pid == 0:
             os.setpgid(0, 0)
-            self.door.close()
+            self.listener.close()
             for fd in (self.link, *self.callers, *self.supervisors):
                 os.close(fd)
         return pid
 
     def _accept(self) -> None:
-        caller, _ = self.door.accept()
+        caller, _ = self.listener.accept()
         _, uid, _ = struct.unpack("iII", caller.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         if uid == os.geteuid():
             self.callers.append(caller.detach())
         caller.close()
 
-    def _admit(self, stub: int) -> None:
-        """Give a cold rank's stub its variables and the lease; or fork the warm rank in its place."""
+    def _admit(self, caller: int) -> None:
+        """A cold caller becomes the rank's supervisor. For a warm one, we fork a supervisor."""
         try:
-            hello, fds = channel.receive(stub)
-            if not self.warmth:
-                channel.send(stub, self.orders["rank_env"], self.holds)
-                self.supervisors.append(stub)
+            hello, fds = channel.receive(caller, Hello)
+            setup = self.orders.setups[hello.rank]
+            if not self.preloaded:
+                channel.send(caller, setup, [0, *self.holds] if setup.takes_input else self.holds)
+                self.supervisors.append(caller)
                 return
         except (EOFError, ConnectionError):
-            os.close(stub)
+            os.close(caller)
             return
         ours, theirs = (end.detach() for end in socket.socketpair())
         self.supervisors.append(ours)
-        if not self._fork():
-            from pytest_ortrocm.helpers.supervisor import stand_in
+        if self._fork() == 0:
+            from pytest_ortrocm.helpers.supervisor import supervise_warm
 
-            stand_in(hello, fds, self.orders["rank_env"], stub, theirs, self.warmth)
-        for fd in (stub, theirs, *fds):
+            supervise_warm(self.orders.control, hello, fds, setup, caller, theirs, self.preloaded)
+        for fd in (caller, theirs, *fds):
             os.close(fd)

@@ -1,4 +1,4 @@
-"""What a launch leaves in the temp folder and ``/dev/shm``, and removing it."""
+"""What a launch leaves in the temp folder and in ``/dev/shm``, and removing it."""
 
 import os
 import shutil
@@ -10,33 +10,49 @@ from pytest_ortrocm.helpers.processes import descendants, read_proc
 SHM = "/dev/shm"
 
 
-class Litter:
-    def __init__(self, folders: list[str], port: int) -> None:
-        self._folders = folders
+def make_folders(folders: Iterable[str], links: dict[str, str]) -> None:
+    for folder in folders:
+        os.mkdir(folder, 0o700)
+    for link, shared_folder in links.items():
+        with suppress(FileExistsError):
+            os.mkdir(shared_folder)
+            os.chmod(shared_folder, 0o777)  # other users' launches share it too
+        os.symlink(shared_folder, link)
+
+
+def remove_folders(folders: Iterable[str]) -> None:
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+class SharedMemory:
+    """The segments that one launch makes in ``/dev/shm``. Make this object before the launch starts."""
+
+    def __init__(self, port: int) -> None:
+        self._port = port
         self._older = _segments()
         self._mapped: set[str] = set()
-        # DeepSpeed's CPU all-reduce never removes its buffers, and names them after the user, address and port.
-        self._deepspeed = f"deepspeed_allreduce_buffer_{os.getuid()}_", f"_{port}_"
-
-    def make_folders(self) -> None:
-        for folder in self._folders:
-            os.mkdir(folder, 0o700)
 
     def note_mappings(self) -> None:
         """Call this before ending processes: they will get no chance to remove the segments that they made."""
-        if new := _segments() - self._older:
+        new = _segments() - self._older
+        if new:
             self._mapped |= new & _mapped_by(descendants())
 
     def remove(self) -> None:
-        for folder in self._folders:
-            shutil.rmtree(folder, ignore_errors=True)
         present = _segments()
-        if ours := self._mapped & present:
-            ours -= _mapped_by(name for name in os.listdir("/proc") if name.isdigit())
-        prefix, port = self._deepspeed
-        for name in ours | {name for name in present if name.startswith(prefix) and port in name[len(prefix) :]}:
+        ours = self._mapped & present
+        if ours:
+            ours -= _mapped_by([name for name in os.listdir("/proc") if name.isdigit()])
+        ours.update(filter(self._is_deepspeed_buffer, present))
+        for name in ours:
             with suppress(OSError):
                 os.unlink(f"{SHM}/{name}")
+
+    def _is_deepspeed_buffer(self, name: str) -> bool:
+        """DeepSpeed's CPU all-reduce never removes its buffers, and names them after the user, address and port."""
+        prefix = f"deepspeed_allreduce_buffer_{os.getuid()}_"
+        return name.startswith(prefix) and f"_{self._port}_" in name.removeprefix(prefix)
 
 
 def _segments() -> set[str]:

@@ -17,6 +17,8 @@ from importlib.machinery import PathFinder
 from typing import Any
 
 from pytest_ortrocm.helpers import frozen, program, supervisor  # noqa: F401 - every fork needs the supervisor
+from pytest_ortrocm.helpers.child_requests import ChildRequests
+from pytest_ortrocm.helpers.child_server import ChildServer
 from pytest_ortrocm.helpers.environment_use import EnvironmentUse
 from pytest_ortrocm.helpers.processes import descendants
 
@@ -36,6 +38,7 @@ class Preloaded:
         self.environment_use = EnvironmentUse()
         self._watch = watch
         self._random_state: Any = None
+        self._server: ChildServer | None = None
         old_path = list(sys.path)
         old_modules = set(sys.modules)
         old_descriptors = _open_descriptors()
@@ -66,6 +69,11 @@ class Preloaded:
         sys.stdout.flush()
         sys.stderr.flush()
         frozen.freeze()
+
+    @property
+    def seeded_random(self) -> bool:
+        """Whether an import gave ``random`` a seed."""
+        return self._random_state is not None
 
     def refusal(self) -> str | None:
         """Why forks of this process would not behave like cold ranks, if that can be seen from here."""
@@ -101,8 +109,6 @@ class Preloaded:
         self.environment_use.repeat_changes()
         self.restore_in_child()
 
-    thaw = restore_in_fork
-
     def restore_in_child(self) -> None:
         """The same for a rank's child, whose environment already has the changes that the imports made."""
         self.environment_use.update_copies()
@@ -111,11 +117,19 @@ class Preloaded:
             _reopen(fd)
         self._seed_generators()
 
+    def serve_children(self, on_start: Callable[[], object]) -> ChildServer:
+        """In a rank's supervisor, before it forks the rank: become the source of that rank's warm children."""
+        self._server = ChildServer(self, on_start)
+        return self._server
+
     def offer_to_children(self, note: Callable[[str], object] | None = None) -> None:
         """In a rank: make the processes that ``multiprocessing`` starts warm too, if the supervisor serves them.
 
         ``note`` is told, once for each reason, why one of them started cold.
         """
+        if self._server:
+            self._server.close()
+            ChildRequests(self, self._server.address, note).install()
 
     def _seed_generators(self) -> None:
         """Generators get new seeds, unless an import gave them one on purpose."""
@@ -149,11 +163,6 @@ class Preloaded:
             random.seed = plain_seed
         if seeds and seeds[-1] is not None:
             self._random_state = random.getstate()
-
-
-class Warmth(Preloaded):
-    def __init__(self, recipe: Any) -> None:
-        super().__init__(recipe["modules"], recipe["path"], recipe["watch"], recipe["coverage"])
 
 
 def _origins(modules: set[str]) -> dict[str, str]:

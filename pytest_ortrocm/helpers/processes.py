@@ -1,4 +1,4 @@
-"""Being responsible for a tree of processes. Like ``channel``, this must be quick to import."""
+"""Being responsible for a tree of processes. Every rank's supervisor imports this, so it must be quick to import."""
 
 from __future__ import annotations
 
@@ -10,12 +10,10 @@ from pytest_ortrocm.protocol import channel
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
-    from collections.abc import Callable
+    from collections.abc import Callable, Collection
 else:
     import _signal as signal
 
-DUMP, STOP = b"d", b"s"  # the commands that go from pytest to a keeper, and on to its ranks' supervisors
-DUMP_SIGNAL = 34 + 9  # a real-time signal, because training code has uses for SIGUSR1 and SIGUSR2
 if os.name == "posix":  # elsewhere this is imported, but never used
     ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
     IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
@@ -27,7 +25,8 @@ def adopt_orphans() -> None:
     """Stay the ancestor of every descendant, even of one that calls setsid and outlives its parent."""
     import ctypes
 
-    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))):
+    arguments = [ctypes.c_ulong(value) for value in (1, 0, 0, 0)]
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, *arguments):
         raise OSError(ctypes.get_errno(), "cannot become a child subreaper")
 
 
@@ -39,11 +38,14 @@ def read_proc(pid: int | str, name: str) -> str:
         return ""
 
 
-def descendants() -> list[int]:
+def descendants(besides: Collection[int] = ()) -> list[int]:
+    """This process's descendants, without those in ``besides`` and theirs."""
     children: dict[int, list[int]] = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
-        if status := read_proc(name, "stat"):
-            children.setdefault(int(status.rpartition(")")[2].split()[1]), []).append(int(name))
+        status = read_proc(name, "stat")
+        if status and int(name) not in besides:
+            parent = int(status.rpartition(")")[2].split()[1])
+            children.setdefault(parent, []).append(int(name))
     found = [os.getpid()]
     for pid in found:
         found += children.pop(pid, [])
@@ -57,71 +59,77 @@ def send_signal(pid: int, number: int) -> None:
         return
 
 
-def catches(pid: int, number: int) -> bool:
-    caught = read_proc(pid, "status").partition("SigCgt:")[2].split()
-    return bool(caught and int(caught[0], 16) >> (number - 1) & 1)
+def ask_to_end(pids: list[int]) -> None:
+    for pid in pids:
+        send_signal(pid, signal.SIGTERM)
+        send_signal(pid, signal.SIGCONT)
 
 
-class Family:
-    """This process's children: wakes on their exits, and on the signals that ask it to end."""
+class ProcessTree:
+    """This process's children and their descendants. It wakes on their exits, and on signals that ask us to end."""
 
     def __init__(self) -> None:
-        self.statuses: dict[int, int] = {}  # by process id; negative for a signal
+        self.statuses: dict[int, int] = {}  # of the children that have exited; negative for a signal
         self.told_to_end = False
-        self._wake, self._wake_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._old_wake = signal.set_wakeup_fd(self._wake_end, warn_on_full_buffer=False)
-        self._old = {number: signal.signal(number, self._note) for number in (signal.SIGCHLD, *ENDING_SIGNALS)}
+        self._wake_reader, self._wake_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._old_wake_fd = signal.set_wakeup_fd(self._wake_writer, warn_on_full_buffer=False)
+        numbers = (signal.SIGCHLD, *ENDING_SIGNALS)
+        self._old_handlers = {number: signal.signal(number, self._note_signal) for number in numbers}
 
-    def _note(self, number: int, _frame: object) -> None:
-        self.told_to_end |= number != signal.SIGCHLD
+    def _note_signal(self, number: int, _frame: object) -> None:
+        if number != signal.SIGCHLD:
+            self.told_to_end = True
 
     def fork(self) -> int:
         """Fork. In the child, signals are handled as they were before this object was made."""
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._old)
-        if not (pid := os.fork()):
-            for number, handler in self._old.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
-            signal.set_wakeup_fd(self._old_wake)
-            os.close(self._wake)
-            os.close(self._wake_end)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        return pid
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._old_handlers)
+        try:
+            pid = os.fork()
+            if pid == 0:
+                for number, handler in self._old_handlers.items():
+                    signal.signal(number, signal.SIG_DFL if handler is None else handler)
+                signal.set_wakeup_fd(self._old_wake_fd)
+                os.close(self._wake_reader)
+                os.close(self._wake_writer)
+            return pid
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def wait(self, fds: list[int], timeout: float | None = None) -> list[int]:
         """Wait for a signal, or for one of ``fds``, and return those that can be read."""
-        ready = channel.readable([self._wake, *fds], timeout)
-        if self._wake in ready:
-            ready.remove(self._wake)
-            channel.read_some(self._wake)
+        ready = channel.readable([self._wake_reader, *fds], timeout)
+        if self._wake_reader in ready:
+            ready.remove(self._wake_reader)
+            channel.read_some(self._wake_reader)
         self.reap()
         return ready
 
     def reap(self) -> bool:
         """Collect the children that have exited, and say whether any is left."""
-        try:
-            while (child := os.waitpid(-1, os.WNOHANG))[0]:
-                self.statuses[child[0]] = os.waitstatus_to_exitcode(child[1])
-        except ChildProcessError:
-            return False
-        return True
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if not pid:
+                return True
+            self.statuses[pid] = os.waitstatus_to_exitcode(status)
 
-    def end(self, grace: float, stuck: Callable[[list[int]], object] | None = None) -> None:
-        """Return only when every descendant is gone. ``stuck`` hears once of those that outlive SIGKILL."""
+    def end(self, grace: float, on_stuck: Callable[[list[int]], object] | None = None) -> None:
+        """Return only when every descendant is gone. ``on_stuck`` hears once of those that outlive SIGKILL."""
         if not self.reap():
             return
-        for pid in descendants():
-            send_signal(pid, signal.SIGTERM)
-            send_signal(pid, signal.SIGCONT)
+        ask_to_end(descendants())
         deadline = time.monotonic() + grace
-        while self.reap() and (left := deadline - time.monotonic()) > 0:
-            self.wait([], left)
+        while self.reap() and time.monotonic() < deadline:
+            self.wait([], deadline - time.monotonic())
         while self.reap():
             survivors = descendants()
             for pid in survivors:
                 send_signal(pid, signal.SIGKILL)
-            if stuck and time.monotonic() > deadline + _KILL_PATIENCE:
-                stuck(survivors)
-                stuck = None
+            if on_stuck and time.monotonic() > deadline + _KILL_PATIENCE:
+                on_stuck(survivors)
+                on_stuck = None
             self.wait([], 0.5)
 
 
@@ -129,3 +137,10 @@ def replace_environment(env: dict[str, str]) -> None:
     for name in set(os.environ) - set(env):
         del os.environ[name]
     os.environ.update(env)
+
+
+def take_standard_streams(fds: list[int]) -> None:
+    """Make these descriptors standard input, output and error, in that order."""
+    for standard, fd in enumerate(fds):
+        os.dup2(fd, standard)
+        os.close(fd)

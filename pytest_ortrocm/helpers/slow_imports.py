@@ -5,7 +5,8 @@ import sys
 import time
 from typing import Any
 
-from pytest_ortrocm.helpers.program import Rank
+from pytest_ortrocm.helpers.this_rank import Rank
+from pytest_ortrocm.protocol.events import SlowImports
 
 SLOW = 0.1  # seconds
 
@@ -32,6 +33,6 @@ def report_slow_imports(rank: Rank) -> None:
             if nested:
                 nested[-1].update(slow)
             elif slow:
-                rank.report("slow imports", modules=slow)
+                rank.report(SlowImports(seconds=slow))
 
     machinery._find_and_load = timed

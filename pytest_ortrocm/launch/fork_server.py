@@ -1,4 +1,4 @@
-"""pytest's side of a parent process (see ``parent``)."""
+"""pytest's handle on a fork server. The process itself is ``helpers.fork_server``."""
 
 from __future__ import annotations
 
@@ -6,38 +6,33 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from pytest_ortrocm.protocol import channel
+from pytest_ortrocm.clock import CLOCK, TICK
+from pytest_ortrocm.protocol import channel, events
+from pytest_ortrocm.protocol.message import Message
+from pytest_ortrocm.protocol.orders import KeeperOrders, Preload
 
-if TYPE_CHECKING:
-    from pytest_ortrocm.protocol.channel import Message
-
-_FORK_PATIENCE = 60.0
 _BOOT = str(Path(__file__).parents[1] / "helpers" / "boot.py")
+_FORK_PATIENCE = 60.0
 
 
-class ParentGone(Exception):
-    """The parent cannot fork keepers. The message says why."""
+class ForkServerUnfit(Exception):
+    """The fork server cannot be used. The message says why."""
 
 
 def boot_command(module: str, *args: str, bare: bool) -> list[str]:
     """The command that runs one of our modules. A ``bare`` interpreter starts sooner, but has only the stdlib."""
-    return [
-        sys.executable,
-        *(["-I", "-S"] if bare else []),
-        _BOOT,
-        module,
-        *args,
-    ]
+    flags = ["-I", "-S"] if bare else []
+    return [sys.executable, *flags, _BOOT, module, *args]
 
 
-class Parent:
-    def __init__(self, env: Mapping[str, str], log: Path, cwd: str = "/", recipe: Message | None = None) -> None:
-        self.warm = recipe is not None
+class ForkServer:
+    """A running fork server: a warm one if ``preload`` is given, and otherwise a bare one. Any thread may use it."""
+
+    def __init__(self, env: Mapping[str, str], log: Path, cwd: str = "/", preload: Preload | None = None) -> None:
+        self.warm = preload is not None
         self._lock = threading.Lock()
         self._link, theirs = socket.socketpair()
         with theirs, log.open("ab") as output:
@@ -51,50 +46,51 @@ class Parent:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        self._send(recipe or {}, [])
+        self._send(preload or Preload(modules=[]), [])
 
     @property
     def alive(self) -> bool:
-        return self._process.poll() is None
+        return self._link.fileno() >= 0 and self._process.poll() is None
 
     def await_preload(self, limit: float, cancelled: threading.Event) -> dict[str, str]:
         """Wait for the imports; return the watched variables that they read, each with the module that did."""
-        deadline = time.monotonic() + limit
-        while not channel.readable([self._link.fileno()], 0.2):
-            if cancelled.is_set() or time.monotonic() > deadline:
-                raise ParentGone(f"the preload did not finish within {limit:g} s")
+        deadline = CLOCK.now() + limit
+        while not channel.readable([self._link.fileno()], TICK / 4):
+            if cancelled.is_set() or CLOCK.now() > deadline:
+                raise ForkServerUnfit(f"the preload did not finish within {limit:g} s")
         try:
-            verdict, _ = channel.receive(self._link.fileno())
+            answer, _ = channel.receive(self._link.fileno(), events.Preloaded)
         except EOFError:
-            raise ParentGone("the parent died during the preload") from None
-        if verdict["refusal"]:
-            raise ParentGone(verdict["refusal"])
-        return dict(verdict["read"])
+            raise ForkServerUnfit("the parent died during the preload") from None
+        if answer.refusal:
+            raise ForkServerUnfit(answer.refusal)
+        return answer.read
 
-    def fork_keeper(self, orders: Message, stdio: Sequence[int], holds: Sequence[int]) -> int:
+    def fork_keeper(self, orders: KeeperOrders, streams: Sequence[int], holds: Sequence[int]) -> int:
         """Start a keeper, and return our end of its link."""
         ours, theirs = socket.socketpair()
         with ours:
             with theirs:
-                self._send(orders, [*stdio, theirs.fileno(), *holds])
-            if not (channel.readable([ours.fileno()], _FORK_PATIENCE) and channel.read_some(ours.fileno())):
-                self.close()
-                raise ParentGone("the parent died")
+                self._send(orders, [*streams, theirs.fileno(), *holds])
+            answered = channel.readable([ours.fileno()], _FORK_PATIENCE)
+            if not (answered and channel.read_some(ours.fileno())):
+                self.close(patience=0)
+                raise ForkServerUnfit("the parent died")
             return ours.detach()
 
     def _send(self, message: Message, fds: Sequence[int]) -> None:
         with self._lock:
+            if self._link.fileno() < 0:
+                raise ForkServerUnfit("the parent died")
             try:
                 channel.send(self._link.fileno(), message, fds)
-            except (OSError, ValueError):
-                raise ParentGone("the parent died") from None
+            except ConnectionError:
+                raise ForkServerUnfit("the parent died") from None
 
-    def close(self) -> None:
-        """End the parent. The keepers that it forked go on."""
+    def close(self, patience: float) -> None:
+        """Let the server exit, which it does once its keepers are gone, and wait that many seconds for it."""
         with self._lock:
             self._link.close()
-        try:
-            self._process.wait(2)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
+        reaper = threading.Thread(target=self._process.wait, name="ortrocm-reaper", daemon=True)
+        reaper.start()
+        reaper.join(patience)

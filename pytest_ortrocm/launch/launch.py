@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 import shutil
@@ -9,280 +10,316 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
+from pytest_ortrocm.clock import CLOCK
 from pytest_ortrocm.devices.gpu import Gpu
-from pytest_ortrocm.helpers.processes import DUMP, STOP
 from pytest_ortrocm.launch import logs
-from pytest_ortrocm.launch.fork_server import Parent
+from pytest_ortrocm.launch.fork_server import ForkServer
+from pytest_ortrocm.launch.host_trouble import host_trouble
+from pytest_ortrocm.launch.keeper_orders import keeper_orders, reserve_ports
 from pytest_ortrocm.launch.launchers import LAUNCHERS
 from pytest_ortrocm.launch.launchers.base import Layout
-from pytest_ortrocm.launch.site import Port, keeper_orders, temp_base
+from pytest_ortrocm.launch.site import temp_base
 from pytest_ortrocm.model.result import LaunchRecord, Problem
-from pytest_ortrocm.protocol import channel
-from pytest_ortrocm.words import printable
+from pytest_ortrocm.protocol import channel, events
+from pytest_ortrocm.protocol.message import Message
+from pytest_ortrocm.protocol.orders import STOP, KeeperOrders, LaunchPlan, Program, PytestPlan, RunOptions
+from pytest_ortrocm.spec.suite import Suite
 
-if TYPE_CHECKING:
-    from pytest_ortrocm.protocol.channel import Message
-
-FOLLOW_INTERVAL = 0.05  # for what rings no bell: logs, stack dumps and other machines' files
-_DUMP_PATIENCE = 3.0
+FOLLOW_INTERVAL = 0.05  # for what rings no bell: logs, and other machines' files
+_LONGEST_WAIT = 1.0  # a bell that was deleted rings no more
 _KEEPER_PATIENCE = 30.0
 
-
-@dataclass(frozen=True)
-class Program:
-    """What each rank runs."""
-
-    words: Sequence[str]
-    python: bool  # the words are this interpreter's arguments, and the rank is a fork that runs them
-    local_rank: bool = False  # add --local_rank=N after the first word
-    rank_words: Callable[[Path, int], list[str]] = lambda _folder, _rank: []  # more, given the launch's folder
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Setup:
+class LaunchSpec:
+    """What to launch, and on what."""
+
     label: str
+    suite: Suite
     program: Program
-    folder: Path
+    folder: Path  # for its logs
+    output_dir: Path
     env: Mapping[str, str]
-    cwd: str
-    grace: float
-    launcher: str = "direct"
-    ranks: int = 1
-    nodes: int = 1
-    gpu_count: int = 0
-    gpus: Sequence[Gpu] = ()  # the leased ones; on a cluster, none
+    options: RunOptions
+    gpu_count: int = 0  # as the suite sees it
+    gpus: Sequence[Gpu] = ()  # the leased ones; none on a cluster
     backend: str = "cpu"
-    holds: Sequence[int] = ()
-    output_dir: str = ""
-    extras: Mapping[str, object] = field(default_factory=dict)  # more of the ranks' plan
-    passthrough: bool = False  # the ranks use our standard streams, not logs
-    stream: Callable[[str, str], None] | None = None  # gets a label and whole lines, as they are written
+    holds: Sequence[int] = ()  # the lease's open locks
+    filled: Sequence[str] = ()  # a sentence on each of its GPUs that others have largely filled
+    folded: bool = False
+    memory_cap: int = 0
+    pytest: PytestPlan | None = None
+
+    @property
+    def ranks(self) -> int:
+        return self.suite.ranks_on(self.gpu_count)
 
 
 @dataclass
 class RankState:
+    """What one rank has reported so far."""
+
     number: int
-    events: channel.Reader
+    reader: channel.Reader
     started: bool = False
-    finished: bool = False  # its Python program came to its end
-    failure: Message | None = None
-    exit: Message | None = None
-    inbox: deque[Message] = field(default_factory=deque)
+    finished: events.RankFinished | None = None
+    failure: events.RankFailed | None = None
+    exit: events.RankExited | None = None
+    inbox: deque[Message] = field(default_factory=deque)  # its pytest's events, for the suite's kind to read
 
     @property
     def status(self) -> int | None:
-        return self.exit["status"] if self.exit else None
+        return self.exit.status if self.exit else None
+
+
+class Observer(Protocol):
+    """Follows a launch on behalf of its job. It is called in the job's thread, whenever the launch listens."""
+
+    @property
+    def interval(self) -> float:
+        """The most seconds between two calls of ``tick``."""
+
+    def hear(self, launch: Launch, rank: int, event: Message) -> None:
+        """Take a rank's event that is about the job, and not about a case."""
+
+    def tick(self, launch: Launch) -> None: ...
 
 
 class Launch:
-    """A launch on this machine. ``cluster.slurm_launch`` has the kind that runs elsewhere."""
+    """A launch on this machine; a backend may subclass it. Only ``wake`` may be called from another thread."""
 
-    poll: float | None = None
+    poll: float | None = None  # for a launch whose bells do not reach this machine
 
-    def __init__(self, setup: Setup, cancelled: threading.Event) -> None:
-        self.setup = setup
+    def __init__(self, spec: LaunchSpec, cancelled: threading.Event, observer: Observer | None = None) -> None:
+        self.spec = spec
         self.cancelled = cancelled
-        self.control = setup.folder / "control"
-        self.record = LaunchRecord(
-            time.time(), time.time(), [gpu.index for gpu in setup.gpus], False, str(setup.folder)
-        )
-        self.began: float | None = None  # on the monotonic clock; None while it waits in a queue
-        self.warm_up = 0.0  # the seconds that its lease spent on making a warm parent
+        self.observer = observer
+        self.control = spec.folder / "control"
+        devices = [gpu.index for gpu in spec.gpus]
+        self.record = LaunchRecord(time.time(), time.time(), devices, warm=False, logs=str(spec.folder))
+        self.began: float | None = None  # on CLOCK; None until it runs
         self.statuses: list[int] = []  # of the launcher, on each node where it has exited
-        self.faults: list[Problem] = []  # of our own machinery
-        self.held_on = False  # processes outlived the launch, and still hold its lease
+        self.faults: list[Problem] = []  # of our own processes, or of the machine
+        self.faulty_gpus: dict[int, str] = {}  # by index: what the ranks' runtime said of its hardware
+        self.outlived = False  # processes outlived the launch, and still hold its lease
         self.stuck = False  # and they cannot be killed
-        self.slow_imports: dict[str, float] = {}
-        self.control.mkdir(0o700, parents=True)
-        self._tmp = f"{temp_base(setup.env)}/ortrocm-{uuid.uuid4().hex[:10]}"
+        self._tmp = f"{temp_base(spec.env)}/ortrocm-{uuid.uuid4().hex[:10]}"
         self._link = -1
-        self._keeper_gone = self._clean = self._told_to_end = False
-        self._litter: list[str] = []
-        self._keepers = [self._reader(f"keeper-{node}") for node in range(setup.nodes)]
-        self.ranks = [RankState(rank, self._reader(f"rank-{rank}")) for rank in range(setup.ranks)]
-        self._followers: dict[logs.Follower, str] = {}
-        for rank in range(setup.ranks):
-            self.stacks_file(rank).touch()
+        self._keeper_gone = False
+        self._keeper_finished = False
+        self._keeper_signalled = False
+        self._keeper_folders: list[str] = []
+
+        self.control.mkdir(0o700, parents=True)
+        self._keepers = [self._new_reader(f"keeper-{node}") for node in range(spec.suite.nodes)]
+        self.ranks = [RankState(rank, self._new_reader(f"rank-{rank}")) for rank in range(spec.ranks)]
+        for rank in range(spec.ranks):
             os.mkfifo(self.control / f"bell-{rank}")
             for stream in logs.STREAMS:
                 self.log(rank, stream).touch()
-                if setup.stream:
-                    self._followers[logs.Follower(self.log(rank, stream))] = f"{setup.label} rank {rank}"
-        self._reader("orders")
+        (self.control / "orders").touch()
         os.mkfifo(self.control / "bell")
         self._bell = channel.open_bell(f"{self.control}/bell")
 
-    def _reader(self, name: str) -> channel.Reader:
+    def _new_reader(self, name: str) -> channel.Reader:
         (self.control / name).touch()
         return channel.Reader(str(self.control / name))
 
     def log(self, rank: int, stream: str) -> Path:
-        return self.setup.folder / f"rank-{rank}.{stream}.log"
-
-    def stacks_file(self, rank: int) -> Path:
-        return self.control / f"stacks-{rank}"
+        return self.spec.folder / f"rank-{rank}.{stream}.log"
 
     @property
     def launcher_log(self) -> Path:
-        return self.setup.folder / "launcher.log"
+        return self.spec.folder / "launcher.log"
 
     @property
     def over(self) -> bool:
         """Whether no more can be expected of the ranks."""
-        return self._keeper_gone or bool(self.faults) or any(self.statuses) or len(self.statuses) >= self.setup.nodes
+        every_launcher_exited = len(self.statuses) >= self.spec.suite.nodes
+        return self._keeper_gone or bool(self.faults) or any(self.statuses) or every_launcher_exited
 
-    @property
-    def state(self) -> str:
-        """Why it has not begun, if it has not."""
-        return ""
+    def start(self, server: ForkServer) -> None:
+        """Raises ``ForkServerUnfit`` if nothing was started. Then another server may be tried."""
+        spec = self.spec
+        plan = self._plan(warm=server.warm)
+        self._write_plan(plan)
+        with ExitStack() as stack:
+            ports = reserve_ports(spec.backend)
+            port_holds = [stack.enter_context(port.hold).fileno() for port in ports]
+            orders = keeper_orders(plan, Layout(spec.ranks, ports[0].number), ports, spec.backend, spec.gpus, spec.env)
+            self._fork_keeper(server, orders, [*port_holds, *spec.holds])
+        self.record.warm = server.warm
+        self._begin()
 
-    def start(self, parent: Parent) -> None:
-        """Raises ``ParentGone`` if nothing was started; then another parent may be tried."""
-        setup = self.setup
-        port = Port.reserve()
-        with port.hold:
-            plan = self._write_plan(warm=parent.warm)
-            orders = keeper_orders(plan, Layout(setup.ranks, port.number), setup.backend, setup.gpus, setup.env)
-            self._fork_keeper(parent, orders, [port.hold.fileno(), *setup.holds])
-        self.record.start, self.record.warm, self.began = time.time() - self.warm_up, parent.warm, time.monotonic()
+    def await_turn(self) -> Iterator[str]:
+        """Wait, after ``start``, until the launch runs, and meanwhile give the reasons why it does not yet."""
+        return iter(())
 
-    def _write_plan(self, *, warm: bool) -> Message:
-        setup, program = self.setup, self.setup.program
-        plan = {
-            **{key: getattr(setup, key) for key in ("launcher", "ranks", "nodes", "cwd", "grace", "output_dir")},
-            "gpus": setup.gpu_count,
-            "control": str(self.control),
-            "logs": None if setup.passthrough else str(setup.folder),
-            "tmp": self._tmp,
-            "warm": warm,
-            "poll": self.poll,
-            "rank_variables": LAUNCHERS[setup.launcher].rank_variables,
-            "program": {
-                "words": list(program.words),
-                "python": program.python,
-                "local_rank": program.local_rank,
-                "rank_words": [program.rank_words(setup.folder, rank) for rank in range(setup.ranks)],
-            },
-            "coverage": None,
-            "time_imports": False,
-            **setup.extras,
-        }
+    def _begin(self) -> None:
+        self.record.start = time.time()
+        self.began = CLOCK.now()
+
+    def _plan(self, *, warm: bool) -> LaunchPlan:
+        spec = self.spec
+        launcher = LAUNCHERS[spec.suite.launcher]
+        return LaunchPlan(
+            launcher=spec.suite.launcher,
+            rank_number_variables=launcher.rank_number_variables,
+            is_mpi=launcher.is_mpi,
+            ranks=spec.ranks,
+            nodes=spec.suite.nodes,
+            gpus=spec.gpu_count,
+            folded=spec.folded,
+            program=spec.program,
+            cwd=spec.suite.cwd,
+            logs=str(spec.folder),
+            control=str(self.control),
+            tmp=self._tmp,
+            output_dir=str(spec.output_dir),
+            warm=warm,
+            poll=self.poll,
+            options=spec.options,
+            memory_cap=spec.memory_cap,
+            expect_gpu_error=spec.suite.expect_gpu_error,
+            pytest=spec.pytest,
+        )
+
+    def _write_plan(self, plan: LaunchPlan) -> None:
         (self.control / "plan").write_bytes(b"")
         channel.append(f"{self.control}/plan", plan)
-        return plan
 
-    def _fork_keeper(self, parent: Parent, orders: Message, holds: Sequence[int], stdin: int | None = None) -> None:
-        self._litter = orders["folders"]
-        with open(os.devnull, "rb") as nothing, self.launcher_log.open("ab") as log:
-            ours = [nothing.fileno() if stdin is None else stdin, log.fileno(), log.fileno()]
-            self._link = parent.fork_keeper(orders, [0, 1, 2] if self.setup.passthrough else ours, holds)
+    def _fork_keeper(
+        self, server: ForkServer, orders: KeeperOrders, holds: Sequence[int], stdin: int | None = None
+    ) -> None:
+        log.debug("%s: starting %s, with logs in %s", self.spec.label, self.spec.suite.launcher, self.spec.folder)
+        self._keeper_folders = orders.folders
+        with open(os.devnull, "rb") as nothing, self.launcher_log.open("ab") as output:
+            streams = [nothing.fileno() if stdin is None else stdin, output.fileno(), output.fileno()]
+            if self.spec.options.passthrough:
+                streams = [0, 1, 2]
+            self._link = server.fork_keeper(orders, streams, holds)
 
     def wake(self) -> None:
-        """Any thread may call this."""
         channel.ring(f"{self.control}/bell")
 
-    def order(self, **order: object) -> None:
-        channel.append(f"{self.control}/orders", order)
-        for rank in self.ranks:
-            channel.ring(f"{self.control}/bell-{rank.number}")
+    def order(self, order: Message) -> None:
+        """Tell every rank's pytest what to do next."""
+        try:
+            channel.append(f"{self.control}/orders", order)
+            for rank in self.ranks:
+                channel.ring(f"{self.control}/bell-{rank.number}")
+        except OSError as error:
+            self._add_fault(error)
 
     def listen(self, timeout: float = math.inf) -> None:
         """Wait at most ``timeout`` for news, and take in what there is."""
-        timeout = min(timeout, self.poll or math.inf, FOLLOW_INTERVAL if self._followers else math.inf)
-        for fd in channel.readable([self._bell, *([] if self._keeper_gone else [self._link])], timeout):
+        timeout = min(timeout, self.poll or _LONGEST_WAIT)
+        if self.observer:
+            timeout = min(timeout, self.observer.interval)
+        watched = [self._bell] if self._keeper_gone else [self._bell, self._link]
+        for fd in channel.readable(watched, timeout):
             if not channel.read_some(fd) and fd == self._link:
                 self._keeper_gone = True
+        try:
+            self._read_events()
+        except OSError as error:
+            self._add_fault(error)
+        if self.observer:
+            self.observer.tick(self)
+        self.record.end = time.time()
+
+    def _read_events(self) -> None:
         for keeper in self._keepers:
             for event in keeper.read():
                 self._hear_keeper(event)
         for rank in self.ranks:
-            for event in rank.events.read():
+            for event in rank.reader.read():
                 self._hear_rank(rank, event)
-        self._stream(final=False)
-        self.record.end = time.time()
+
+    def _add_fault(self, error: OSError) -> None:
+        fault = Problem(self._host_trouble(error.errno) or str(error))
+        if fault not in self.faults:
+            self.faults.append(fault)
+
+    def _host_trouble(self, error_number: int | None = None) -> str:
+        return host_trouble([self.spec.folder, self.control, Path(self._tmp).parent], error_number)
 
     def _hear_keeper(self, event: Message) -> None:
-        if event["event"] == "exited":
-            self.statuses.append(event["status"])
-        elif event["event"] == "broken":
-            self.faults.append(Problem(f"the launch failed: {event['detail'].splitlines()[-1]}", event["detail"]))
-        elif event["event"] == "stuck":
-            self.held_on = self.stuck = True
-            survivors = ", ".join(event["processes"])
+        log.debug("%s: keeper: %r", self.spec.label, event)
+        if isinstance(event, events.LauncherExited):
+            self.statuses.append(event.status)
+        elif isinstance(event, events.KeeperFailed):
+            cause = self._host_trouble(event.errno) or f"the launch failed: {event.traceback.splitlines()[-1]}"
+            self.faults.append(Problem(cause, event.traceback))
+        elif isinstance(event, events.ProcessesStuck):
+            self.outlived = True
+            self.stuck = True
+            survivors = ", ".join(event.processes)
             message = f"process {survivors} cannot be killed; this launch's GPUs stay out of use until it is gone"
             self.faults.append(Problem(message))
-        elif event["event"] == "told to end":
-            self._told_to_end = True
-        elif event["event"] == "clean":
-            self._clean = True
+        elif isinstance(event, events.KeeperSignalled):
+            self._keeper_signalled = True
+        elif isinstance(event, events.KeeperFinished):
+            self._keeper_finished = True
 
     def _hear_rank(self, rank: RankState, event: Message) -> None:
-        if event["event"] == "started":
+        if isinstance(event, (events.CaseDone, events.Verdict, events.Collected)):
+            rank.inbox.append(event)
+        elif isinstance(event, events.RankStarted):
             if rank.started:
                 self.faults.append(Problem(f"the launcher started rank {rank.number} twice"))
             rank.started = True
-        elif event["event"] == "finished":
-            rank.finished = True
-        elif event["event"] == "failed":
+        elif isinstance(event, events.RankFinished):
+            rank.finished = event
+        elif isinstance(event, events.RankFailed):
             rank.failure = rank.failure or event
-        elif event["event"] == "exited":
+        elif isinstance(event, events.RankExited):
+            log.debug("%s: rank %d exited with %d", self.spec.label, rank.number, event.status)
             rank.exit = event
-        elif event["event"] == "slow imports":
-            self.slow_imports.update(event["modules"])
-        else:
-            rank.inbox.append(event)
+        elif self.observer:
+            self.observer.hear(self, rank.number, event)
 
-    def _stream(self, *, final: bool) -> None:
-        for follower, label in self._followers.items():
-            for _, piece in follower.pieces(final=final):
-                if self.setup.stream:
-                    self.setup.stream(label, printable(piece.decode(errors="replace")))
-
-    def dump_stacks(self, ranks: Sequence[int]) -> None:
-        """Have the ranks write their stacks, and wait until these ones have."""
-        if self.over or not self.setup.program.python or self.setup.passthrough:
-            return
-        self._command(DUMP)
-        deadline, before = time.monotonic() + _DUMP_PATIENCE, None
-        while time.monotonic() < deadline:
-            sizes = [logs.size(self.stacks_file(rank)) for rank in ranks if self.ranks[rank].started]
-            if all(sizes) and sizes == before:
-                return
-            before = sizes
-            time.sleep(FOLLOW_INTERVAL)
-
-    def _command(self, command: bytes) -> None:
+    def command(self, command: bytes) -> None:
+        """Send one byte to the keeper of every node."""
         channel.tell(self._link, command)
 
-    def explain(self) -> str:
+    def outside_cause(self) -> str:
         """Why the launch as a whole ended, where the place in which it ran knows better than its ranks."""
-        killed = self._told_to_end or (self._keeper_gone and not self._clean)
-        return "its keeper process was killed" if killed else ""
+        trouble = self._host_trouble()
+        if trouble:
+            return trouble
+        if self._keeper_signalled or (self._keeper_gone and not self._keeper_finished and not self.faults):
+            return "its keeper process was killed"
+        return ""
 
     def stop(self) -> None:
         """End every process of the launch, and return when they are gone or known to be stuck."""
         if self._link < 0:
             return
-        self._command(STOP)
-        deadline = time.monotonic() + 2 * self.setup.grace + _KEEPER_PATIENCE
-        while not (self._keeper_gone or self.held_on) and (left := deadline - time.monotonic()) > 0:
-            self.listen(left)
-        self._stream(final=True)
-        if not (self._clean or self.held_on):
-            self.held_on = True
-            self.faults.append(Problem(self.explain() or "its keeper process does not answer"))
-            for folder in self._litter:
+        self.command(STOP)
+        deadline = CLOCK.now() + 2 * self.spec.options.grace + _KEEPER_PATIENCE
+        while not (self._keeper_gone or self.outlived) and CLOCK.now() < deadline:
+            self.listen(deadline - CLOCK.now())
+        if not (self._keeper_finished or self.outlived):
+            self.outlived = True
+            if not self.faults:
+                self.faults.append(Problem(self.outside_cause() or "its keeper process does not answer"))
+            for folder in self._keeper_folders:
                 shutil.rmtree(folder, ignore_errors=True)
         os.close(self._link)
         self._link = -1
+        self._keeper_gone = True
 
     def close(self) -> None:
         self.stop()
         os.close(self._bell)
-        if not self.held_on:
+        if not self.outlived:
             shutil.rmtree(self.control, ignore_errors=True)

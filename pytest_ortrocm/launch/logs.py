@@ -50,7 +50,9 @@ class Follower:
         end = size(self.path)
         while self.offset < end:
             data = read_range(self.path, self.offset, min(_CHUNK, end - self.offset))
-            piece = data[: data.rfind(b"\n") + 1] or (data if final or len(data) == _CHUNK else b"")
+            piece = data[: data.rfind(b"\n") + 1]
+            if not piece and (final or len(data) == _CHUNK):
+                piece = data
             if not piece:
                 return
             self.offset += len(piece)

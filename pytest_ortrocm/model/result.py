@@ -28,6 +28,18 @@ class Case:
     curves: list[Curve] = field(default_factory=list)
     error: str = ""  # the class of the exception that failed it
     logs: str = ""  # for a failure, its launch's folder
+    where: str = ""  # the file and line at which it failed
+    diagnosis: str = ""  # the collective call or the known fault behind a failure; also part of ``detail``
+    excluded: bool = False  # an exclusion file skipped it
+    peak_vram: int | None = None  # the most bytes that torch held on one GPU in one rank
+
+    def fail(self, problem: "Problem") -> None:
+        self.outcome = "failed"
+        self.message = problem.message
+        self.detail = problem.detail
+        self.where = problem.where
+        self.diagnosis = problem.diagnosis
+        self.logs = problem.logs
 
 
 @dataclass
@@ -36,6 +48,12 @@ class Problem:
 
     message: str
     detail: str = ""
+    logs: str = ""
+    where: str = ""
+    diagnosis: str = ""
+    timed_out: bool = False
+    out_of_memory: bool = False
+    status: int | None = None  # of the first rank that exited with an error; negative for a signal
 
     @classmethod
     def internal(cls, error: Exception) -> "Problem":
@@ -52,10 +70,15 @@ class LaunchRecord:
     warm: bool
     logs: str  # the folder that holds launcher.log, rank-N.stdout.log and rank-N.stderr.log
     nodes: list[str] = field(default_factory=list)  # the cluster's nodes, if it ran there
+    failed: bool = False
+    peak_vram: list[int] | None = None  # bytes, for each of ``devices``
+    vram: int | None = None  # its budget, if it shared its GPUs
 
 
 @dataclass
 class Result:
+    """A job's cases, merged over the ranks, and its problems. It passes only if ``failed`` is false."""
+
     cases: list[Case] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     launches: list[LaunchRecord] = field(default_factory=list)
@@ -69,5 +92,19 @@ class Result:
         return bool(self.problems) or any(case.outcome in ("failed", "notrun") for case in self.cases)
 
     @property
+    def failures(self) -> int:
+        """How much it counts toward ``--maxfail``."""
+        failed_cases = sum(case.outcome == "failed" for case in self.cases)
+        return max(failed_cases, int(self.failed))
+
+    @property
     def all_skipped(self) -> bool:
         return bool(self.cases) and not self.problems and all(case.outcome == "skipped" for case in self.cases)
+
+    def add_problem(self, problem: Problem | None) -> None:
+        if problem and problem not in self.problems:
+            self.problems.append(problem)
+
+    def add_note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)

@@ -9,7 +9,7 @@ import yaml
 
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.files import read_text
-from pytest_ortrocm.report.secrets import HIDDEN
+from pytest_ortrocm.redaction import HIDDEN
 
 STRING = "tag:yaml.org,2002:str"
 INTEGER = "tag:yaml.org,2002:int"

@@ -1,30 +1,58 @@
 """Putting the parts of the plugin together."""
 
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import pytest
 
 from pytest_ortrocm.errors import InputError
-from pytest_ortrocm.plugin.collection import Collection
 from pytest_ortrocm.plugin.context import Context
-from pytest_ortrocm.plugin.driver import Driver
+from pytest_ortrocm.plugin.dispatch import Dispatch
+from pytest_ortrocm.plugin.hiding import Hiding
 from pytest_ortrocm.plugin.junit import JUnit
+from pytest_ortrocm.plugin.last_failed import LastFailed
+from pytest_ortrocm.plugin.manifests import Manifests
+from pytest_ortrocm.plugin.publishing import Publishing
 from pytest_ortrocm.plugin.records import Records
 from pytest_ortrocm.plugin.replay import Replay
+from pytest_ortrocm.plugin.requirements import Requirements
+from pytest_ortrocm.plugin.running import Running
+from pytest_ortrocm.plugin.shards import Shards
 from pytest_ortrocm.plugin.terminal import Terminal
-from pytest_ortrocm.plugin.workers import Controller
+from pytest_ortrocm.plugin.workers import Controller, Turnstile
 
 
-def assemble(config: pytest.Config, manifests: list[Path]) -> Collection:
+@dataclass
+class Parts:
+    """Those that the watcher calls. The others are reached through pytest's hooks alone."""
+
+    context: Context
+    manifests: Manifests
+    requirements: Requirements
+    readers_of_reports: list[Any] = field(default_factory=list)
+
+    def catch_up(self, report: pytest.TestReport) -> None:
+        """Show the parts a report that came before they were registered."""
+        for part in self.readers_of_reports:
+            part.pytest_runtest_logreport(report)
+
+
+def assemble(config: pytest.Config, marker: str, manifest_paths: list[Path]) -> Parts:
     try:
-        context = Context(config)
-        collection = Collection(context, manifests)
+        context = Context(config, marker)
+        turnstile = Turnstile(context)
+        dispatch = Dispatch(context)
+        manifests = Manifests(context, dispatch, turnstile, manifest_paths)
+        parts = Parts(context, manifests, Requirements(context))
     except InputError as error:
         raise pytest.UsageError(str(error)) from None
-    driver, records = Driver(context), Records(context)
-    parts = {"collection": collection, "driver": driver, "replay": Replay(context, driver), "records": records}
+    running = Running(context, dispatch, turnstile)
+    plugins = [manifests, Hiding(context, manifests), Shards(context), running, Replay(context, running)]
     if not context.is_worker:
-        parts |= {"terminal": Terminal(context, records), "junit": JUnit(context), "xdist": Controller(context)}
-    for name, part in parts.items():
-        config.pluginmanager.register(part, f"ortrocm-{name}")
-    return collection
+        records = Records(context)
+        parts.readers_of_reports = [records, Terminal(context, records), JUnit(context), Controller(context)]
+        plugins += [*parts.readers_of_reports, LastFailed(context), Publishing(context, records)]
+    for plugin in plugins:
+        config.pluginmanager.register(plugin, f"ortrocm-{type(plugin).__name__.lower()}")
+    return parts

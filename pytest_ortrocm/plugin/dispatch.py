@@ -1,150 +1,234 @@
-"""Handing items to the engine, and their results back to pytest's thread."""
+"""Handing items to the engine, and turning its events into their verdicts."""
 
 import queue
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import replace
-from functools import cached_property, partial
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol
 
-import pytest
-
+from pytest_ortrocm.clock import CLOCK, TICK
+from pytest_ortrocm.engine import events
 from pytest_ortrocm.engine.engine import Engine
-from pytest_ortrocm.engine.job import Job
-from pytest_ortrocm.engine.suites import SuiteRun
-from pytest_ortrocm.model.result import Case, Problem, Result
-from pytest_ortrocm.plugin import planning
-from pytest_ortrocm.plugin.context import Context, Entry
+from pytest_ortrocm.engine.job import Admitted, Job
+from pytest_ortrocm.plugin.batches import Batch, Delivery, deal_out
+from pytest_ortrocm.plugin.context import Context
+from pytest_ortrocm.plugin.entries import Entry, Verdict
 from pytest_ortrocm.plugin.live import Live
-from pytest_ortrocm.plugin.marker import batch_key
-from pytest_ortrocm.schedule.supply import Placement, Skip
+from pytest_ortrocm.plugin.planning import Planner
+from pytest_ortrocm.plugin.unexpected import only_in_ranks
+from pytest_ortrocm.protocol.events import FoundCase
 
-Plan = SuiteRun | Placement
+
+class JobRunner(Protocol):
+    """What we need of the engine."""
+
+    events: queue.SimpleQueue[events.Event]
+
+    def submit(self, jobs: Sequence[Job]) -> None: ...
+
+    def count_failures(self, number: int) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass
+class Listed:
+    """What came of listing a suite's cases."""
+
+    cases: list[FoundCase]
+    verdict: Verdict
 
 
 class Dispatch:
-    """Jobs' threads only put calls into the inbox. ``pump`` makes them, in pytest's thread."""
+    """The one link between pytest's thread and the engine. Only pytest's thread uses it.
 
-    def __init__(self, context: Context, session: pytest.Session) -> None:
+    ``submit`` starts items. Each call of ``pump`` takes one event. An item whose verdict is complete gets it as
+    ``arrived``, and joins ``ready``.
+    """
+
+    def __init__(self, context: Context, make_engine: Callable[[], JobRunner] | None = None) -> None:
         self.context = context
-        self.session = session
+        self.planner = Planner(context)
         self.live = Live(context)
-        self.ready: deque[Entry] = deque()  # whose results have arrived
-        self.inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self.ready: deque[Entry] = deque()
+        self.interrupted = False  # a signal handler sets this
+        self.quit_debugger = False
         self.closed = False
-        self.active: set[Job] = set()
-        self.unclaimed: list[Problem] = []  # of batches that ended after their last result had gone out
-        self._failing: set[Entry] = set()  # failed, and not yet counted by pytest
+        self._make_engine = make_engine or (lambda: Engine(context.settings, context.folder))
+        self._engine: JobRunner | None = None
+        self._batches: dict[Job, Batch] = {}
+        self._whole: dict[Job, Sequence[Entry]] = {}  # the items of a suite that runs whole
+        self._listings: dict[Job, Listed | list[FoundCase]] = {}
+        self._unfinished: set[Job] = set()
 
-    @cached_property
-    def engine(self) -> Engine:
-        self.context.first_submitted = time.time()
-        settings = replace(self.context.settings, stream=self.live.stream if self.live.streams else None)
-        return Engine(
-            settings,
-            say=lambda text: self.inbox.put(partial(self.live.say, text)),
-            began=lambda run: self.inbox.put(partial(self.live.began, run)),
-        )
+    @property
+    def engine(self) -> JobRunner:
+        if self._engine is None:
+            self.context.first_submitted = time.time()
+            self._engine = self._make_engine()
+        return self._engine
 
-    def submit(self, plans: Sequence[tuple[Entry, Plan]], *, urgent: bool = False) -> None:
-        jobs: list[Job] = []
-        batches: dict[object, tuple[list[Entry], Placement]] = {}
-        for entry, plan in plans:
-            if isinstance(plan, SuiteRun):
-                shards = plan.jobs(self.context.settings, partial(self._deliver, entry))
-                for job in shards:
-                    job.seconds = planning.expected_seconds(self.context, [entry])
+    @property
+    def is_idle(self) -> bool:
+        return not self._unfinished
+
+    def submit(self, admitted: Sequence[tuple[Entry, Admitted]], *, urgent: bool = False) -> None:
+        groups: dict[Hashable, tuple[list[Entry], Admitted]] = {}
+        for entry, how in admitted:
+            entries, _ = groups.setdefault(entry.batch or entry, ([], how))
+            entries.append(entry)
+        jobs = []
+        for entries, how in groups.values():
+            if entries[0].is_suite or any(entry.is_gate for entry in entries):
+                shards = [replace(job, urgent=urgent) for job in self.planner.suite_jobs(entries, how)]
+                self._whole |= dict.fromkeys(shards, entries)
                 jobs += shards
-            else:
-                batches.setdefault(batch_key(entry), ([], plan))[0].append(entry)
-        for entries, placement in batches.values():
-            for part in planning.divide(self.context, entries, placement):
-                jobs.append(job := self.batch(part, placement, owed=list(part)))
+                continue
+            for part in self.planner.divide(entries, how):
+                batch = self._new_batch(part, how, urgent)
                 for entry, following in zip(part, [*part[1:], None], strict=True):
-                    job.feed(planning.turn(entry, following))
-        self.start(jobs, urgent=urgent)
+                    self.add_turn(batch, entry, following)
+                jobs.append(batch.job)
+        self._start(jobs)
 
-    def start(self, jobs: list[Job], *, urgent: bool) -> None:
-        for job in jobs:
-            job.urgent = urgent
+    def open_batch(self, peers: Sequence[Entry], admitted: Admitted) -> Batch:
+        """Start a job that can run any of these, and that is given them one at a time through ``add_turn``."""
+        batch = self._new_batch(peers, admitted, urgent=True)
+        self._start([batch.job])
+        return batch
+
+    def add_turn(self, batch: Batch, entry: Entry, following: Entry | None) -> None:
+        batch.add(entry, following, self.planner.turn_timeout(entry))
+
+    def is_running(self, batch: Batch) -> bool:
+        return batch.job in self._unfinished
+
+    def _new_batch(self, entries: Sequence[Entry], admitted: Admitted, urgent: bool) -> Batch:
+        batch = Batch(replace(self.planner.batch_job(entries, admitted), urgent=urgent), entries)
+        self._batches[batch.job] = batch
+        return batch
+
+    def start_listing(self, job: Job) -> None:
+        self._listings[job] = []
+        self._start([job], quiet=True)
+
+    def await_listing(self, job: Job) -> Listed:
+        while not isinstance(self._listings[job], Listed):
+            self.pump()
+        self.live.clear()
+        listed = self._listings[job]
+        assert isinstance(listed, Listed)
+        return listed
+
+    def _start(self, jobs: Sequence[Job], *, quiet: bool = False) -> None:
         if jobs:
+            self._unfinished.update(jobs)
+            self.live.submitted(jobs, quiet=quiet)
             self.engine.submit(jobs)
 
-    def batch(self, entries: Sequence[Entry], placement: Placement, owed: list[Entry]) -> Job:
-        """A job for marked tests. ``owed`` holds, in order, those whose turns have been fed to it."""
-
-        def deliver(job: Job, case: Case, shared: Problem | None) -> None:
-            case.name = owed[0].item.name
-            launch = replace(job.result.launches[-1])
-            problems = [shared] if shared else []
-            result = Result([case], problems, [launch], case.duration, list(job.result.notes), job.slow_imports)
-            result.interrupted = job.cancelled.is_set()
-            if self._deliver(owed.pop(0), result):
-                job.starve()
-
-        def finish(job: Job) -> None:
-            self.inbox.put(partial(self._settle, job, owed))
-
-        job = planning.batch_job(self.context, entries, placement, deliver, finish)
-        self.active.add(job)
-        return job
-
-    def _settle(self, job: Job, owed: list[Entry]) -> None:
-        """Deal with the tests that a finished batch did not get to."""
-        self.active.discard(job)
-        if not (owed or job.halted):
-            self.unclaimed += job.result.problems
-        if self.closed or not owed:
-            return
-        if not (job.result.problems or job.skip):
-            self.submit([(entry, job.placement) for entry in owed], urgent=job.urgent)
-            return
-        for entry in owed:
-            problems = [replace(problem) for problem in job.result.problems]
-            self._deliver(entry, job.skip or Result([], problems, job.result.launches[-1:]))
-
-    def _deliver(self, entry: Entry, result: Result | Skip) -> bool:
-        """Returns whether this may be the failure that ends the run; then nothing new starts until that is known."""
-        if failed := isinstance(result, Result) and result.failed:
-            self._failing.add(entry)
-        if last := failed and self._at_maxfail():
-            self.engine.pause()
-        self.inbox.put(partial(self._arrive, entry, result))
-        return last
-
-    def _at_maxfail(self) -> bool:
-        most = self.context.config.getoption("maxfail")
-        return bool(most) and self.session.testsfailed + len(self._failing) >= most
-
-    def _arrive(self, entry: Entry, result: Result | Skip) -> None:
-        entry.fresh = result
-        self.ready.append(entry)
-
-    def reported(self, entry: Entry) -> None:
-        if entry in self._failing:
-            self._failing.discard(entry)
-            if not self._at_maxfail():
-                self.engine.resume()
-
     def pump(self) -> None:
-        """Wait for one thing to happen, or for the display's next tick."""
-        with suppress(queue.Empty):
-            self.inbox.get_nowait()()
+        """Take one event, or wait for a moment if there is none."""
+        inbox = self.engine.events
+        if inbox.empty():
+            self.live.refresh()
+        try:
+            event = inbox.get(timeout=TICK)
+        except queue.Empty:
             return
-        with self.live.showing(self.engine) as tick:
-            try:
-                call = self.inbox.get(timeout=tick)
-            except queue.Empty:
-                return
-        call()
+        self._handle(event)
 
     def close(self) -> None:
         """End every launch, and take in what they had to say."""
         if self.closed:
             return
         self.closed = True
-        if "engine" in vars(self):
-            self.engine.close()
-        while not self.inbox.empty():
-            self.inbox.get()()
+        if self._engine:
+            self._engine.close()
+            while not self._engine.events.empty():
+                self._handle(self._engine.events.get())
+        self.live.clear()
+
+    def count_failures(self, number: int) -> None:
+        """Correct the engine's count toward --maxfail, once pytest has reported an item."""
+        if number and not self.closed:
+            self.engine.count_failures(number)
+
+    def _handle(self, event: events.Event) -> None:
+        self.live.show(event)
+        if isinstance(event, events.CaseFinished):
+            self._case_finished(event)
+        elif isinstance(event, events.CasesListed):
+            self._cases_listed(event)
+        elif isinstance(event, events.JobFinished):
+            self._job_finished(event)
+        elif isinstance(event, events.GpuSetAside):
+            self.context.notes.set_aside.append((event.gpu.index, event.reason))
+        elif isinstance(event, events.Prompt):
+            self._lend_terminal(event)
+
+    def _cases_listed(self, event: events.CasesListed) -> None:
+        batch = self._batches.get(event.job)
+        if event.job in self._listings:
+            self._listings[event.job] = list(event.cases)
+        elif batch and not event.job.admitted.manifest:
+            problem = only_in_ranks(self.context, batch.peers, event.cases)
+            if problem:
+                batch.problems.append(problem)
+
+    def _case_finished(self, event: events.CaseFinished) -> None:
+        if event.job in self._whole:
+            if event.case.outcome == "failed":
+                self._whole[event.job][0].counted_failures += 1
+            return
+        batch = self._batches[event.job]
+        delivery = batch.case_finished(event)
+        if delivery:
+            self._deliver([delivery])
+
+    def _job_finished(self, event: events.JobFinished) -> None:
+        job = event.job
+        self._unfinished.discard(job)
+        if job in self._listings:
+            cases = self._listings[job]
+            assert isinstance(cases, list)
+            self._listings[job] = Listed(cases, event.result)
+        elif job in self._whole:
+            self._suite_finished(self._whole.pop(job), event)
+        else:
+            self._batch_finished(self._batches.pop(job), event)
+
+    def _suite_finished(self, entries: Sequence[Entry], event: events.JobFinished) -> None:
+        entries[0].counted_failures += event.counted
+        if event.whole is None:
+            return
+        if entries[0].is_suite:
+            self._deliver([(entries[0], event.whole)])
+        else:
+            self._deliver(deal_out(entries, event.whole))
+
+    def _batch_finished(self, batch: Batch, event: events.JobFinished) -> None:
+        ending = batch.job_finished(event)
+        self._deliver(ending.deliveries)
+        for problem in ending.unclaimed:
+            text = f"{batch.job.label}, after its last result: {problem.detail or problem.message}"
+            self.context.notes.errors.append(self.context.secrets.safe(text))
+        if ending.unstarted and not self.closed:
+            self.submit([(entry, batch.job.admitted) for entry in ending.unstarted], urgent=batch.job.urgent)
+
+    def _deliver(self, deliveries: Sequence[Delivery]) -> None:
+        for entry, verdict in deliveries:
+            entry.arrived = verdict
+            self.ready.append(entry)
+
+    def _lend_terminal(self, prompt: events.Prompt) -> None:
+        """Nothing else is shown, and no time-out runs, until the rank's debugger has gone on."""
+        if prompt.closed.is_set() or self.closed or self.quit_debugger:
+            return
+        with CLOCK.paused():
+            self.live.introduce(prompt)
+            Path(prompt.grant).touch()
+            while not (prompt.closed.wait(TICK) or self.interrupted):
+                pass
+        self.quit_debugger = prompt.quit

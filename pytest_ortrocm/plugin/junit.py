@@ -1,4 +1,4 @@
-"""A suite's cases in ``--junitxml``.
+"""A suite's cases, and what is to be said of the run, in ``--junitxml``.
 
 They go straight to the writer: as reports of their own they would upset xdist and the progress figure.
 """
@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 import pytest
-from _pytest.junitxml import xml_key
 
+from pytest_ortrocm.internals.of_pytest import junit_writer
 from pytest_ortrocm.model.result import Case
 from pytest_ortrocm.plugin.context import Context
+from pytest_ortrocm.plugin.facts import facts_on
 from pytest_ortrocm.report.text import case_failure
+from pytest_ortrocm.words import count, first_line
 
 
 class JUnit:
@@ -20,16 +22,29 @@ class JUnit:
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        facts, writer = getattr(report, "rocm", {}), self.context.config.stash.get(xml_key, None)
-        if writer and facts.get("is_suite") and str(report.outcome) != "rerun":
-            for case in facts.get("cases", ()):
-                for phase in _reports(report, Case(**case)):
-                    writer.pytest_runtest_logreport(phase)
+        facts = facts_on(report)
+        if facts and facts["is_suite"] and report.outcome in ("passed", "failed", "skipped"):
+            for case in facts["cases"]:
+                self._write(report.nodeid, report.location[0], Case(**case))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
-        if (writer := self.context.config.stash.get(xml_key, None)) and self.context.option("emulate") is not None:
-            writer.add_global_property("rocm_emulated", f"{self.context.option('emulate')} GPUs emulated on the CPU")
+        writer = junit_writer(self.context.config)
+        if not writer:
+            return
+        emulated = self.context.option("emulate")
+        folded = self.context.option("fold")
+        if emulated is not None:
+            writer.add_global_property("rocm_emulated", f"{emulated} GPUs emulated on the CPU")
+        if folded:
+            writer.add_global_property("rocm_folded", f"{count(folded)} folded onto {len(self.context.supply.pool)}")
+        for number, error in enumerate(self.context.notes.errors, 1):
+            self._write("pytest-ortrocm", "", Case(f"error {number}", "notrun", first_line(error), error))
+
+    def _write(self, parent: str, file: str, case: Case) -> None:
+        writer = junit_writer(self.context.config)
+        for report in _reports(parent, file, case) if writer else ():
+            writer.pytest_runtest_logreport(report)
 
 
 class _Failure(str):
@@ -38,17 +53,19 @@ class _Failure(str):
     reprcrash: Any
 
 
-def _reports(suite: pytest.TestReport, case: Case) -> Iterator[pytest.TestReport]:
-    location = case.file or suite.location[0], case.line and case.line - 1, case.name
+def _reports(parent: str, file: str, case: Case) -> Iterator[pytest.TestReport]:
+    location = (case.file or file, case.line - 1 if case.line else None, case.name)
     outcome: Literal["passed", "failed", "skipped"] = "passed"
     reason: Any = None
-    extra: dict[str, Any] = {"wasxfail": case.message} if case.outcome == "xfailed" else {}
     if case.outcome in ("failed", "notrun"):
-        outcome, reason = "failed", _Failure(case_failure(case))
+        outcome = "failed"
+        reason = _Failure(case_failure(case))
         reason.reprcrash = case
     elif case.outcome in ("skipped", "xfailed"):
-        outcome, reason = "skipped", (location[0], case.line or 0, f"Skipped: {case.message}")
-    shared: dict[str, Any] = {"nodeid": f"{suite.nodeid}::{case.name}", "location": location, "keywords": {}}
+        outcome = "skipped"
+        reason = (location[0], case.line or 0, f"Skipped: {case.message}")
+    extra: dict[str, Any] = {"wasxfail": case.message} if case.outcome == "xfailed" else {}
+    shared: dict[str, Any] = {"nodeid": f"{parent}::{case.name}", "location": location, "keywords": {}}
     when: Literal["setup", "call"] = "setup" if case.outcome == "notrun" else "call"  # to JUnit, an error
     yield pytest.TestReport(**shared, when=when, outcome=outcome, longrepr=reason, duration=case.duration, **extra)
     yield pytest.TestReport(**shared, when="teardown", outcome="passed", longrepr=None, user_properties=case.properties)

@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from pytest_ortrocm.arguments import assignment, count_from
+from pytest_ortrocm.arguments import assignment, count_from, one_of
+from pytest_ortrocm.spec.extensions import ADOPTIONS, BACKENDS
+
+MAX_SEED = 2**32 - 1  # as for PYTHONHASHSEED
 
 
 def _gpus(text: str) -> int | str:
@@ -29,32 +32,62 @@ def _sku(text: str) -> str:
     return text.strip()
 
 
-class _Option(NamedTuple):
+def _seed(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,10}", text.strip()) or int(text) > MAX_SEED:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 0 to {MAX_SEED}, not {text!r}")
+    return int(text)
+
+
+def _marker(text: str) -> str:
+    if not text.strip().isidentifier() or text.strip().startswith("_"):
+        raise argparse.ArgumentTypeError(f"expected a marker's name, such as gpu_lease, not {text!r}")
+    return text.strip()
+
+
+class Option(NamedTuple):
     metavar: str | None  # None for a switch
     parse: Callable[[str], Any]
     help: str
     ini: bool = True
+    flag: bool = True
     repeat: bool = False
+    in_repeat_command: bool = False  # it changes how a test runs
 
 
-_OPTIONS = {
-    "gpus": _Option("N|auto", _gpus, "Use at most N of the visible GPUs. Default: auto, all of them"),
-    "emulate": _Option("N", count_from(0), "Pretend that the machine has N GPUs, and compute on the CPU"),
-    "strict": _Option(None, bool, "Fail what would be skipped for want of GPUs, a launcher, a module or a var"),
-    "exclude": _Option("FILE", Path, "An exclusion file. Default: excluded-tests.txt, if it exists", repeat=True),
-    "var": _Option("NAME=VALUE", assignment, "Set a manifest's var", ini=False, repeat=True),
-    "jobs": _Option("N", count_from(1), "At most N launches at once"),
-    "cold": _Option(None, bool, "Ignore preload"),
-    "report": _Option("DIR", Path, "Write report.json, report.html and the logs there"),
-    "heartbeat": _Option("SECONDS", count_from(1), "How often a plain log says what is still running. Default: 60"),
-    "plan": _Option(None, bool, "Show what would be launched or skipped, and run nothing", ini=False),
-    "shard": _Option("I/N", _shard, "Run the I-th of N parts of the selected items", ini=False),
-    "durations": _Option("FILE", Path, "The durations that balance shards. Given without a shard, the run updates it"),
-    "write_durations": _Option("FILE", Path, "Add this run's durations to FILE", ini=False),
-    "slurm": _Option(None, bool, "Run each launch as a Slurm job"),
-    "slurm_args": _Option("ARGS", str, "More options for srun, such as --partition=gpu"),
-    "sku": _Option("NAME", _sku, "The GPU model whose baselines and vars apply. Default: detected"),
-    "update_baselines": _Option(None, bool, "Write the gates' baselines from this run", ini=False),
+OPTIONS = {
+    "gpus": Option("N|auto", _gpus, "Use at most N of the visible GPUs. Default: all", in_repeat_command=True),
+    "vendor": Option("auto|amd|nvidia", one_of("auto", "amd", "nvidia"), "Whose GPUs to use", in_repeat_command=True),
+    "emulate": Option("N", count_from(0), "Pretend to have N GPUs, and compute on the CPU", in_repeat_command=True),
+    "fold": Option("N", count_from(1), "Pretend to have N GPUs, and put them on the real ones", in_repeat_command=True),
+    "strict": Option(None, bool, "Fail what would be skipped for want of GPUs, a launcher, a module or a var"),
+    "cases": Option(None, bool, "Make each case of a pytest or gtest suite an item", in_repeat_command=True),
+    "adopt": Option(
+        "NAME",
+        one_of(*ADOPTIONS),
+        f"Read another harness's declarations: {', '.join(ADOPTIONS)}",
+        repeat=True,
+        in_repeat_command=True,
+    ),
+    "default": Option("KEYS", str, "Marker arguments for tests that declare none", in_repeat_command=True),
+    "marker": Option("NAME", _marker, "Our marker's name, for a project that has its own rocm marker", flag=False),
+    "exclude": Option("FILE", Path, "An exclusion file. Default: excluded-tests.txt, if it exists", repeat=True),
+    "var": Option("NAME=VALUE", assignment, "Set a manifest's var", ini=False, repeat=True),
+    "seed": Option("N", _seed, "The ranks' hash seed, which also chooses and orders their tests. Default: random"),
+    "jobs": Option("N", count_from(1), "At most N launches at once"),
+    "cold": Option(None, bool, "Ignore preload", in_repeat_command=True),
+    "no_collectives": Option(None, bool, "Do not record and compare torch.distributed's calls", in_repeat_command=True),
+    "report": Option("DIR", Path, "Write report.json, report.html and the logs there"),
+    "no_ci_summary": Option(None, bool, "Write no summary or annotations on GitHub Actions and Azure Pipelines"),
+    "heartbeat": Option("SECONDS", count_from(1), "How often a plain log says what is still running. Default: 60"),
+    "plan": Option(None, bool, "Show what would be launched or skipped, and run nothing", ini=False),
+    "shard": Option("I/N", _shard, "Run the I-th of N parts of the selected items", ini=False),
+    "durations": Option("FILE", Path, "The durations that balance shards. Given without a shard, the run updates it"),
+    "write_durations": Option("FILE", Path, "Add this run's durations to FILE", ini=False),
+    "backend": Option("NAME", one_of(*BACKENDS), f"Where to run: {', '.join(BACKENDS)}", in_repeat_command=True),
+    "slurm": Option(None, bool, "Run each launch as a Slurm job: --rocm-backend=slurm", in_repeat_command=True),
+    "slurm_args": Option("ARGS", str, "More options for srun, such as --partition=gpu", in_repeat_command=True),
+    "sku": Option("NAME", _sku, "The GPU model whose baselines and vars apply", in_repeat_command=True),
+    "update_baselines": Option(None, bool, "Write the gates' baselines from this run", ini=False),
 }
 
 
@@ -64,10 +97,10 @@ def flag(name: str) -> str:
 
 def add(parser: pytest.Parser) -> None:
     group = parser.getgroup("ortrocm", "multi-GPU tests (pytest-ortrocm)")
-    for name, option in _OPTIONS.items():
-        if option.metavar is None:
+    for name, option in OPTIONS.items():
+        if option.flag and option.metavar is None:
             group.addoption(flag(name), action="store_true", default=None, help=option.help)
-        else:
+        elif option.flag:
             action = "append" if option.repeat else "store"
             group.addoption(flag(name), action=action, metavar=option.metavar, type=option.parse, help=option.help)
         if option.ini and option.metavar is None:
@@ -81,33 +114,49 @@ def add(parser: pytest.Parser) -> None:
 
 def given(config: pytest.Config, name: str) -> Any:
     """The option's value on the command line, or None."""
-    return config.getoption(f"rocm_{name}")
-
-
-def _ini(config: pytest.Config, name: str) -> Any:
-    try:
-        return config.getini(f"rocm_{name}") if _OPTIONS[name].ini else None
-    except (ValueError, TypeError) as error:
-        raise pytest.UsageError(f"{config.inipath or '-o'}: rocm_{name}: {error}") from None
+    return config.getoption(f"rocm_{name}", None)
 
 
 def any_given(config: pytest.Config) -> bool:
-    return any(given(config, name) is not None or _ini(config, name) not in (None, "", [], False) for name in _OPTIONS)
+    return any(given(config, name) is not None or _ini(config, name) for name in OPTIONS)
 
 
 def get(config: pytest.Config, name: str) -> Any:
     """The option's value, from the command line or else the ini file. Paths come back absolute."""
-    option, value, base = _OPTIONS[name], given(config, name), config.invocation_params.dir
+    option = OPTIONS[name]
+    value = given(config, name)
+    base = config.invocation_params.dir
     if value is None:
-        value, base = _ini(config, name), config.inipath.parent if config.inipath else config.rootpath
-        if value in (None, "", []):
-            return [] if option.repeat else None
-        if option.metavar and not option.repeat:
-            try:
-                value = option.parse(str(value))
-            except argparse.ArgumentTypeError as error:
-                raise pytest.UsageError(f"{config.inipath or '-o'}: rocm_{name}: {error}") from None
-    if option.parse is not Path:
+        value = _from_ini(config, name)
+        base = config.inipath.parent if config.inipath else config.rootpath
+    if option.parse is not Path or value is None:
         return value
-    paths = [base / os.path.expanduser(path) for path in (value if option.repeat else [value])]
-    return paths if option.repeat else paths[0]
+    if option.repeat:
+        return [base / os.path.expanduser(path) for path in value]
+    return base / os.path.expanduser(value)
+
+
+def _ini(config: pytest.Config, name: str) -> Any:
+    try:
+        return config.getini(f"rocm_{name}") if OPTIONS[name].ini else None
+    except (ValueError, TypeError) as error:
+        raise _wrong_ini(config, name, error) from None
+
+
+def _from_ini(config: pytest.Config, name: str) -> Any:
+    option = OPTIONS[name]
+    value = _ini(config, name)
+    try:
+        if option.repeat:
+            lines = value or []
+            words = lines if option.parse is Path else " ".join(lines).replace(",", " ").split()
+            return [option.parse(word) for word in words]
+        if value in (None, ""):
+            return None
+        return option.parse(str(value)) if option.metavar else value
+    except argparse.ArgumentTypeError as error:
+        raise _wrong_ini(config, name, error) from None
+
+
+def _wrong_ini(config: pytest.Config, name: str, error: Exception) -> Exception:
+    return pytest.UsageError(f"{config.inipath or '-o'}: rocm_{name}: {error}")

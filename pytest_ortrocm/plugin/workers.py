@@ -1,55 +1,70 @@
 """pytest-xdist. Workers share GPUs through the lock folder, as separate runs do; this is what else they share."""
 
+import hashlib
 import os
-from collections.abc import Iterator
+import pickle
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pytest
 
-from pytest_ortrocm.plugin.context import Context, Entry
+from pytest_ortrocm.internals import of_xdist
+from pytest_ortrocm.plugin.context import Context
+from pytest_ortrocm.plugin.entries import Entry
+from pytest_ortrocm.plugin.facts import facts_on
+from pytest_ortrocm.plugin.run_notes import RunNotes
 
 with suppress(ImportError):  # Windows lacks it, and launches nothing
     import fcntl
 
+T = TypeVar("T")
 _STOP_FILE = "ortrocm-stop"
 
 
-def _base_temp(config: pytest.Config) -> Path | None:
-    factory = getattr(config, "_tmp_path_factory", None)
-    return factory.getbasetemp() if factory else None
-
-
 class Controller:
-    """In the pytest that started the workers."""
+    """The hooks of the pytest that started the workers."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
+        self.config = context.config
         self._failures = 0
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput["rocm_pool"] = [gpu.key for gpu in self.context.supply.pool]
-        node.workerinput["rocm_basetemp"] = bool(self.context.config.getoption("basetemp", None))
+        node.workerinput["rocm_basetemp"] = bool(self.config.getoption("basetemp", None))
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self.context.notes.merge(RunNotes(**of_xdist.worker_output(node).get("rocm", {})))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._failures += report.failed
-        if report.failed and 0 < (self.context.config.getoption("maxfail") or 0) <= self._failures:
+        if not (report.failed and of_xdist.has_workers(self.config)):
+            return
+        facts = facts_on(report)
+        failed_cases = sum(case["outcome"] == "failed" for case in facts["cases"]) if facts else 0
+        self._failures += max(1, failed_cases)
+        if 0 < (self.config.getoption("maxfail") or 0) <= self._failures:
+            of_xdist.stop_dealing(self.config, f"stopping after {self._failures} failures")
             self._stop_workers()
 
     def pytest_keyboard_interrupt(self) -> None:
         self._stop_workers()
 
     def _stop_workers(self) -> None:
-        config = self.context.config
-        if config.pluginmanager.has_plugin("dsession") and (base := _base_temp(config)):
-            (base / _STOP_FILE).touch()
+        folder = of_xdist.shared_folder(self.config)
+        if folder:
+            (folder / _STOP_FILE).touch()
 
 
 class Turnstile:
-    """In a worker: keeps other tests, which may use any GPU, apart from our launches, and applies ``--rocm-jobs``."""
+    """In a worker: keeps other tests, which may use any GPU, apart from our launches, and applies ``--rocm-jobs``.
+
+    Outside a worker there is nobody to wait for, and it does nothing.
+    """
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -58,12 +73,12 @@ class Turnstile:
 
     @cached_property
     def _folder(self) -> Path | None:
-        """The controller's temp folder, which holds each worker's."""
-        base = _base_temp(self.context.config) if self.context.is_worker else None
-        return base.parent if base and base.name.startswith("popen-") else None
+        return of_xdist.shared_folder(self.context.config) if self.context.is_worker else None
 
     def told_to_stop(self) -> bool:
-        return bool(self._folder and ((self._folder / _STOP_FILE).exists() or os.getppid() != self._controller))
+        if not self._folder:
+            return False
+        return (self._folder / _STOP_FILE).exists() or os.getppid() != self._controller
 
     def tell_all_to_stop(self) -> None:
         """The controller does this too, but in a project with only markers it may not have heard of us yet."""
@@ -71,9 +86,12 @@ class Turnstile:
             (self._folder / _STOP_FILE).touch()
 
     def enter(self, entry: Entry) -> None:
-        if jobs := self.context.option("jobs"):
-            worker = "".join(filter(str.isdigit, os.environ.get("PYTEST_XDIST_WORKER", ""))) or "0"
-            self._held.enter_context(self._lock(f"slot-{int(worker) % jobs}", fcntl.LOCK_EX))
+        if not self._folder:
+            return
+        jobs = self.context.option("jobs")
+        if jobs:
+            worker = "".join(filter(str.isdigit, of_xdist.worker_input(self.context.config)["workerid"]))
+            self._held.enter_context(self._lock(f"slot-{int(worker or 0) % jobs}", fcntl.LOCK_EX))
         if entry.gpus:
             self._held.enter_context(self._side("launches", "others"))
 
@@ -82,9 +100,22 @@ class Turnstile:
 
     @contextmanager
     def other_test(self) -> Iterator[None]:
-        apart = self.context.entries and self._folder and self.context.supply.pool
-        with self._side("others", "launches") if apart else ExitStack():
+        with ExitStack() as stack:
+            if self.context.entries and self._folder and self.context.supply.pool:
+                stack.enter_context(self._side("others", "launches"))
             yield
+
+    def once(self, name: str, work: Callable[[], T]) -> T:
+        """The result of ``work``, which only the first worker to ask for this name does."""
+        if not self._folder:
+            return work()
+        digest = hashlib.sha256(os.fsencode(name)).hexdigest()[:20]
+        saved = self._folder / f"ortrocm-{digest}.pickle"  # the folder is private to this user
+        with self._lock(digest, fcntl.LOCK_EX):
+            if not saved.exists():
+                saved.write_bytes(pickle.dumps(work()))
+            result: T = pickle.loads(saved.read_bytes())
+            return result
 
     @contextmanager
     def _side(self, own: str, opposite: str) -> Iterator[None]:
@@ -96,9 +127,7 @@ class Turnstile:
 
     @contextmanager
     def _lock(self, name: str, mode: int) -> Iterator[None]:
-        if not self._folder:
-            yield
-            return
+        assert self._folder
         with open(self._folder / f"ortrocm-{name}.lock", "a") as file:
             fcntl.flock(file, mode)
             try:

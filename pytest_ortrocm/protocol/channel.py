@@ -1,44 +1,57 @@
-"""Messages between pytest, keepers and ranks: in append-only files with a doorbell, and over sockets.
+"""How messages travel: in append-only files with a FIFO for a bell, and over sockets.
 
-Every rank's stub imports this, and ``json``, ``socket`` and ``typing`` together take longer to import than Python
-takes to start. Hence marshal, which is safe here: both ends are one user's processes on one interpreter.
+Every rank's supervisor imports this, so it uses ``_socket``: ``socket`` takes longer to import than Python takes to
+start.
 """
 
 from __future__ import annotations
 
 import _socket
-import marshal
 import os
 import select
 import sys
 import time
 from io import FileIO
 
+from pytest_ortrocm.protocol.message import Message, decode, encode
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
-    from typing import Any
+    from typing import TypeVar
 
-    Message = dict[str, Any]
+    M = TypeVar("M", bound=Message)
 
 # Ranks report while tests run, and a test may have replaced any of these.
-_open, _read, _write, _close, _now = os.open, os.read, os.write, os.close, time.time
+_open = os.open
+_read = os.read
+_write = os.write
+_close = os.close
+now = time.time
 
-_HEADER = 8
+_HEADER_BYTES = 8
 _MAX_FDS = 253
 
 
 def _frame(message: Message) -> bytes:
-    body = marshal.dumps(message)
-    return len(body).to_bytes(_HEADER, "big") + body
+    body = encode(message)
+    return len(body).to_bytes(_HEADER_BYTES, "big") + body
+
+
+def _expect(message: Message, kind: type[M]) -> M:
+    if not isinstance(message, kind):
+        raise TypeError(f"expected {kind.__name__}, not {type(message).__name__}")
+    return message
 
 
 def append(path: str, message: Message) -> None:
+    data = _frame(message)
     # Opened anew each time: user code may close descriptors, and NFS publishes on close.
-    data, fd = _frame(message), _open(path, os.O_WRONLY | os.O_APPEND)
+    fd = _open(path, os.O_WRONLY | os.O_APPEND)
     try:
         while data:
-            data = data[_write(fd, data) :]
+            written = _write(fd, data)
+            data = data[written:]
     finally:
         _close(fd)
 
@@ -54,15 +67,21 @@ class Reader:
         with FileIO(self.path) as file:
             file.seek(self._offset)
             data = file.read()
-        messages, start = [], 0
-        while start + _HEADER <= len(data):
-            end = start + _HEADER + int.from_bytes(data[start : start + _HEADER], "big")
-            if end > len(data) or end == start + _HEADER:
+        messages = []
+        start = 0
+        while start + _HEADER_BYTES <= len(data):
+            body = start + _HEADER_BYTES
+            end = body + int.from_bytes(data[start:body], "big")
+            if end > len(data) or end == body:  # NFS can show zeros where data is yet to arrive
                 break
-            messages.append(marshal.loads(data[start + _HEADER : end]))
+            messages.append(decode(data[body:end]))
             start = end
         self._offset += start
         return messages
+
+
+def read_first(path: str, kind: type[M]) -> M:
+    return _expect(Reader(path).read()[0], kind)
 
 
 def open_bell(path: str) -> int:
@@ -81,9 +100,9 @@ def ring(path: str) -> None:
         pass  # it has been rung enough, or the launch is over
 
 
-def report(control: str, source: str, event: str, **facts: object) -> None:
+def report(control: str, source: str, event: Message) -> None:
     """Tell pytest something, as a rank (``rank-0``) or a keeper (``keeper-0``)."""
-    append(f"{control}/{source}", {"event": event, "time": _now(), **facts})
+    append(f"{control}/{source}", event)
     ring(f"{control}/bell")
 
 
@@ -91,11 +110,12 @@ def readable(fds: Sequence[int], timeout: float | None) -> list[int]:
     poller = select.poll()
     for fd in fds:
         poller.register(fd, select.POLLIN)
-    return [fd for fd, _ in poller.poll(None if timeout is None else min(max(timeout, 0), 3600) * 1000)]
+    milliseconds = None if timeout is None else min(max(timeout, 0), 3600) * 1000
+    return [fd for fd, _ in poller.poll(milliseconds)]
 
 
 def read_some(fd: int) -> bytes:
-    """What is there to read; nothing if the other end is gone."""
+    """What there is to read; nothing if the other end is gone."""
     try:
         return _read(fd, 4096)
     except OSError:
@@ -105,42 +125,54 @@ def read_some(fd: int) -> bytes:
 def tell(fd: int, command: bytes) -> None:
     """Write a short command, unless the other end is gone."""
     try:
-        os.write(fd, command)
+        _write(fd, command)
     except OSError:
         return
 
 
 def connect(path: str, patience: float) -> int:
-    link, deadline = _socket.socket(_socket.AF_UNIX), time.monotonic() + patience
-    while error := link.connect_ex(path):
+    link = _socket.socket(_socket.AF_UNIX)
+    deadline = time.monotonic() + patience
+    while True:
+        error = link.connect_ex(path)
+        if not error:
+            return link.detach()
         if time.monotonic() >= deadline:
             raise OSError(error, os.strerror(error), path)
         time.sleep(0.05)
-    return link.detach()
 
 
 def send(fd: int, message: Message, fds: Sequence[int] = ()) -> None:
-    data, link = _frame(message), _socket.socket(fileno=fd)
-    rights = b"".join(number.to_bytes(4, sys.byteorder) for number in fds)
+    data = _frame(message)
+    extras = []
+    if fds:
+        numbers = b"".join(number.to_bytes(4, sys.byteorder) for number in fds)
+        extras.append((_socket.SOL_SOCKET, _socket.SCM_RIGHTS, numbers))
+    link = _socket.socket(fileno=fd)
     try:
         link.setblocking(True)
-        link.sendmsg([data[:_HEADER]], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, rights)] if fds else [])
-        link.sendall(data[_HEADER:])
+        link.sendmsg([data[:_HEADER_BYTES]], extras)
+        link.sendall(data[_HEADER_BYTES:])
     finally:
         link.detach()
 
 
-def receive(fd: int) -> tuple[Message, list[int]]:
+def receive(fd: int, kind: type[M]) -> tuple[M, list[int]]:
     """The next message and the descriptors sent with it. Raises ``EOFError`` if the other end is gone."""
     link = _socket.socket(fileno=fd)
     try:
         link.setblocking(True)
-        header, extras, _, _ = link.recvmsg(_HEADER, _socket.CMSG_SPACE(4 * _MAX_FDS), _socket.MSG_CMSG_CLOEXEC)
-        body, size = b"", int.from_bytes(header, "big")
-        while len(body) < size and (more := link.recv(size - len(body))):
+        header, extras, _, _ = link.recvmsg(_HEADER_BYTES, _socket.CMSG_SPACE(4 * _MAX_FDS), _socket.MSG_CMSG_CLOEXEC)
+        size = int.from_bytes(header, "big")
+        body = b""
+        while len(body) < size:
+            more = link.recv(size - len(body))
+            if not more:
+                raise EOFError
             body += more
     except ConnectionError:
         raise EOFError from None
     finally:
         link.detach()
-    return marshal.loads(body), [number for _, _, rights in extras for number in memoryview(rights).cast("i")]
+    fds = [number for _, _, numbers in extras for number in memoryview(numbers).cast("i")]
+    return _expect(decode(body), kind), fds

@@ -3,39 +3,54 @@
 import hashlib
 import itertools
 import os
+from collections import Counter
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from pytest_ortrocm.rank.plugin import this_rank
+from pytest_ortrocm.helpers import this_rank
+from pytest_ortrocm.helpers.this_rank import Rank
+from pytest_ortrocm.rank.identity import key_of
 
 _groups = itertools.count()
+_uses: Counter[str] = Counter()
 _retired: list[object] = []
 _group_fixture = pytest.StashKey[tuple[Any, Any]]()
+
+
+def _me() -> Rank:
+    assert this_rank.current
+    return this_rank.current
+
+
+def _fail_on_misuse(*, final: bool) -> None:
+    misuse = _me().misuse(final=final)
+    if misuse:
+        pytest.fail(f"this rank {misuse}", pytrace=False)
 
 
 @pytest.fixture(scope="session")
 def rank() -> int:
     """This process's rank, from 0."""
-    return this_rank().number
+    return _me().number
 
 
 @pytest.fixture(scope="session")
 def world_size() -> int:
     """The number of ranks."""
-    return int(this_rank().plan["ranks"])
+    return _me().plan.ranks
 
 
 def _select_device() -> Any:
     import torch
 
-    if not (gpus := this_rank().gpus):
+    me = _me()
+    if not me.gpus:
         return torch.device("cpu")
-    if blind := this_rank().check_devices(final=True):
-        pytest.fail(f"this rank {blind}", pytrace=False)
-    chosen = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus)
+    _fail_on_misuse(final=True)
+    chosen = torch.device("cuda", me.local_rank % torch.cuda.device_count())  # a test may have narrowed its masks
     torch.cuda.set_device(chosen)
     return chosen
 
@@ -51,22 +66,24 @@ def process_group() -> Iterator[Any]:
     """torch.distributed's default group: NCCL or RCCL where each rank has a GPU of its own, and otherwise gloo."""
     import torch.distributed as dist
 
-    me = this_rank()
+    me = _me()
     _select_device()
     if dist.is_initialized():
         yield dist.group.WORLD
         return
-    backend = "nccl" if me.gpus and me.plan["gpus"] >= me.plan["ranks"] else "gloo"
+    backend = "nccl" if me.gpus and me.plan.gpus >= me.plan.ranks else "gloo"
     # A file of its own for each group: no port to wait for, and no keys left over from the group before.
-    store = dist.FileStore(f"{me.plan['control']}/store-{next(_groups)}", me.plan["ranks"])
-    dist.init_process_group(backend, store=store, rank=me.number, world_size=me.plan["ranks"])
+    store = dist.FileStore(f"{me.plan.control}/store-{next(_groups)}", me.plan.ranks)
+    dist.init_process_group(backend, store=store, rank=me.number, world_size=me.plan.ranks)
     group = dist.group.WORLD
     yield group
     if dist.is_initialized():
         dist.destroy_process_group()
     # gloo's destructor joins its threads while it holds the GIL, which a thread needs to drop its last tensor. So
     # the object is freed only when the next group has come and gone, and its threads have long been idle.
-    _retired[:] = [group] * (backend == "gloo")
+    _retired.clear()
+    if backend == "gloo":
+        _retired.append(group)
 
 
 def pytest_fixture_setup(fixturedef: Any, request: pytest.FixtureRequest) -> None:
@@ -92,20 +109,21 @@ def pytest_runtest_teardown(item: pytest.Item, nextitem: pytest.Item | None) -> 
 @pytest.fixture(scope="session")
 def mpi_comm() -> Any:
     """mpi4py's ``COMM_WORLD``."""
-    plan = this_rank().plan
-    if plan["launcher"] != "mpirun" and plan["ranks"] > 1:
-        pytest.fail(f"mpi_comm needs the launcher mpirun; under {plan['launcher']} each rank is alone", pytrace=False)
+    plan = _me().plan
+    if not plan.is_mpi and plan.ranks > 1:
+        pytest.fail(f"mpi_comm needs the launcher mpirun; under {plan.launcher} each rank is alone", pytrace=False)
     from mpi4py import MPI
 
-    if blind := this_rank().check_devices(final=False):
-        pytest.fail(f"this rank {blind}", pytrace=False)
+    _fail_on_misuse(final=False)
     return MPI.COMM_WORLD
 
 
 @pytest.fixture
 def shared_tmp_path(request: pytest.FixtureRequest) -> Path:
     """A new folder for this test, the same in every rank."""
-    digest = hashlib.sha256(os.fsencode(request.node.nodeid)).hexdigest()[:12]
-    path = Path(this_rank().plan["logs"], f"shared-{digest}")
+    key = key_of(request.node)
+    _uses[key] += 1  # a plugin may run one item several times
+    digest = hashlib.sha256(os.fsencode(f"{key} {_uses[key]}")).hexdigest()[:12]
+    path = Path(_me().plan.logs, f"shared-{digest}")
     path.mkdir(exist_ok=True)
     return path

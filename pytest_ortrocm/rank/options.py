@@ -1,52 +1,47 @@
-"""Keeping the controlling pytest's selection, xdist and report options out of a rank's pytest.
+"""A rank's pytest options: the user's own reach it, and the controller's selection and reporting do not.
 
-They can come from the command line, ``addopts`` or the environment, so they are undone after parsing.
+The latter can come from the command line, ``addopts`` or the environment, so they are undone after parsing.
 """
-
-from __future__ import annotations
 
 import argparse
 import os
 import sys
-from typing import TYPE_CHECKING
 
 import pytest
 
-if TYPE_CHECKING:
-    from pytest_ortrocm.protocol.channel import Message
+from pytest_ortrocm.internals import of_plugins, of_pytest
+from pytest_ortrocm.protocol.orders import PytestPlan
 
-# How an option group's name starts, and the module that must be loaded for it to be a plugin's and not the user's.
-# Most plugins that write reports use the first.
-_GROUPS = {
-    "terminal reporting": "pytest",
-    "xdist": "xdist",
-    "cov": "pytest_cov",
-    "rerunfailures": "pytest_rerunfailures",
-    "jsonreport": "pytest_jsonreport",
-    "reporting": "allure_pytest",
-    "Split": "pytest_split",
-    "shard": "pytest_shard",
-    "testmon": "testmon",
-}
-_OPTIONS = (
+_CONTROLLER_OPTIONS = (
     *("keyword", "markexpr", "deselect", "ignore", "ignore_glob", "pyargs", "maxfail"),
     *("lf", "failedfirst", "newfirst", "cacheclear", "stepwise", "stepwise_skip", "stepwise_reset"),
-    *("usepdb", "trace", "setupshow", "debug", "session_timeout"),
+    *("usepdb", "trace", "debug", "session_timeout"),
+    *("collectonly", "setupshow", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test"),
 )
 
 
-def isolate(config: pytest.Config, options: argparse.Namespace, settings: Message, basetemp: str) -> None:
-    """Reset those options in ``options`` to what the suite's own ``args`` say, and apply ours."""
-    own = config._parser.parse_known_args(settings["own_args"])
-    loaded = [name.split() for name, module in _GROUPS.items() if module in sys.modules]
-    groups = [group for group in config._parser._groups if any(group.name.split()[: len(n)] == n for n in loaded)]
-    for name in (*_OPTIONS, *(option.dest for group in groups for option in group.options)):
+def drop_unknown(config: pytest.Config, args: list[str], plan: PytestPlan) -> None:
+    """Take the typed options that this pytest does not know out of ``args``."""
+    known = of_pytest.option_actions(config)
+    for words in plan.typed_options:
+        name = words[0].partition("=")[0] if words[0].startswith("--") else words[0][:2]
+        if name not in known:
+            start = next(n for n in range(len(args)) if args[n : n + len(words)] == words)
+            del args[start : start + len(words)]
+
+
+def isolate(config: pytest.Config, options: argparse.Namespace, plan: PytestPlan, basetemp: str) -> None:
+    """Reset the controller's options to what the suite's own ``args`` say, and apply ours."""
+    own = of_pytest.parse_known(config, plan.own_args)
+    unset = of_pytest.parse_known(config, []) if plan.own_args else own
+    for name in controller_options(config):
         if hasattr(own, name):
             setattr(options, name, getattr(own, name))
-    unset = config._parser.parse_known_args([])
-    for name, value in settings["style"].items():
-        if getattr(own, name, None) == getattr(unset, name, None):
+    for name, value in plan.overrides.items():
+        if hasattr(own, name) and not _is_set(own, unset, name):
             setattr(options, name, value)
+    of_plugins.replace_default_seeds(options, plan.seed)
+
     # Output goes straight to the rank's logs, where a crash cannot lose it.
     vars(options).update(capture="no", color="no", basetemp=basetemp, log_file=os.devnull)
     vars(options).update(numprocesses=0, dist="no", distload=False, tx=[], usepdb=False, trace=False)
@@ -54,3 +49,17 @@ def isolate(config: pytest.Config, options: argparse.Namespace, settings: Messag
         options.max_warnings = sys.maxsize  # the controller gets the warnings, and counts them
     # A preloaded library may also be a pytest plugin.
     options.pythonwarnings = [*(options.pythonwarnings or ()), "ignore::pytest.PytestAssertRewriteWarning"]
+
+
+def _is_set(own: argparse.Namespace, unset: argparse.Namespace, name: str) -> bool:
+    return bool(getattr(own, name) != getattr(unset, name))
+
+
+def controller_options(config: pytest.Config) -> list[str]:
+    """The destinations of the options that select tests, spread them or report on them."""
+    starts = [name.split() for name, module in of_plugins.CONTROLLER_GROUPS.items() if module in sys.modules]
+    options = list(_CONTROLLER_OPTIONS)
+    for group, destinations in of_pytest.option_groups(config).items():
+        if any(group.split()[: len(start)] == start for start in starts):
+            options += destinations
+    return options

@@ -12,10 +12,10 @@ from typing import Any, get_args
 from pytest_ortrocm import __version__
 from pytest_ortrocm.files import write_text
 from pytest_ortrocm.model.result import Outcome
+from pytest_ortrocm.redaction import redactor
 from pytest_ortrocm.report import logcopy
 from pytest_ortrocm.report.html import render
 from pytest_ortrocm.report.run import Json, complete
-from pytest_ortrocm.report.secrets import redactor
 
 FORMAT = "pytest-ortrocm-report"
 VERSION = 1

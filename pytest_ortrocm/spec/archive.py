@@ -1,10 +1,11 @@
 """An archive of test data: a manifest's ``[data.NAME]``."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.spec import fields
+from pytest_ortrocm.spec.variables import Variables
 
 
 @dataclass(frozen=True)
@@ -46,3 +47,8 @@ def read_archive(name: str, table: object) -> Archive:
         if key not in keys:
             raise InputError(f"needs the key {key!r}")
     return Archive(name, **keys)
+
+
+def addressed(archive: Archive, variables: Variables) -> Archive:
+    """The archive with the vars in its address filled in. Raises ``EmptyVar``."""
+    return replace(archive, url=variables.text(archive.url, variables.home))

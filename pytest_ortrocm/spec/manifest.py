@@ -1,11 +1,9 @@
-"""Reading a manifest, and filling in a suite's vars."""
+"""Reading a manifest."""
 
-import os
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -15,9 +13,11 @@ from pytest_ortrocm.errors import InputError, suggest
 from pytest_ortrocm.files import read_text
 from pytest_ortrocm.spec import fields
 from pytest_ortrocm.spec.archive import Archive, read_archive
+from pytest_ortrocm.spec.extensions import KINDS
+from pytest_ortrocm.spec.filling import check_path, paths
 from pytest_ortrocm.spec.gate import read_gate
-from pytest_ortrocm.spec.suite import KINDS, SUITE_KEYS, Suite, identifier, make_suite
-from pytest_ortrocm.spec.variables import BUILT_IN, NAME, EmptyVar, Variables, names_in
+from pytest_ortrocm.spec.suite import SUITE_KEYS, Suite, identifier, make_suite
+from pytest_ortrocm.spec.variables import BUILT_IN, NAME, Variables, names_in
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -27,6 +27,8 @@ else:
 
 @dataclass
 class Manifest:
+    """A manifest file's tables, checked, and with their vars not yet filled in."""
+
     path: Path
     suites: dict[str, Suite] = field(default_factory=dict)
     vars: dict[str, str] = field(default_factory=dict)
@@ -47,7 +49,9 @@ class Manifest:
         while pending:
             for name in set(names_in(pending.pop())) - found:
                 per_model = [values[name] for values in self.model_vars.values() if name in values]
-                found.update([name, "sku"] if per_model else [name])
+                found.add(name)
+                if per_model:
+                    found.add("sku")
                 pending += [self.vars.get(name, ""), *per_model]
         return found
 
@@ -58,7 +62,10 @@ class Manifest:
         for variable, template in {pair for suite in self.suites.values() for pair in suite.env}:
             names += [(variable, name) for name in self.names_behind(template)]
             yield variable, template
-        yield from ((shown, table[name]) for shown, name in names for table in tables if name in table)
+        for shown, name in names:
+            for table in tables:
+                if name in table:
+                    yield shown, table[name]
 
     def check_names(self, template: str) -> None:
         for name in names_in(template):
@@ -77,63 +84,6 @@ def templates(suite: Suite) -> Iterator[tuple[str, str]]:
     yield "filter", suite.filter or ""
     for gate in suite.gates:
         yield from ((f"gates.{gate.name}", text or "") for text in (gate.actual, gate.baseline, gate.expected))
-
-
-def paths(suite: Suite) -> Iterator[tuple[str, str]]:
-    """Each path that must exist before the suite can start, with its key."""
-    if suite.kind != "command":
-        yield suite.kind, suite.target[0]
-    yield "cwd", suite.cwd
-
-
-def check_path(key: str, path: Path) -> None:
-    if not os.path.exists(path):
-        siblings = os.listdir(path.parent) if os.access(path.parent, os.R_OK) and path.parent.is_dir() else []
-        near = suggest(path.name, siblings)
-        raise InputError(f"key {key!r}: {path} does not exist{near if near.endswith('?') else ''}")
-    if key != "pytest" and path.is_dir() != (key == "cwd"):
-        raise InputError(f"key {key!r}: {path} is not a {'folder' if key == 'cwd' else 'file'}")
-
-
-def fill_in(suite: Suite, variables: Variables) -> Suite:
-    """The suite with its vars expanded and its paths absolute. Raises ``EmptyVar`` if it cannot do without one."""
-    cwd = Path(variables.path(suite.cwd))
-
-    def text(template: str) -> str:
-        return variables.text(template, cwd)
-
-    def optional(expand: Callable[[str], str], template: str | None) -> Any:
-        return expand(template) if template else template
-
-    for name in suite.needs:
-        text(f"{{{name}}}")
-    if suite.kind == "command":
-        program, *words = suite.target
-        target = (variables.path(program) if "/" in text(program) else text(program), *map(text, words))
-    else:
-        target = (variables.path(suite.target[0]),)
-    args: list[str] = []
-    for arg in suite.args:
-        if isinstance(arg, str):
-            args.append(text(arg))
-        else:
-            with suppress(EmptyVar):
-                args += [text(word) for word in arg]
-    env = []
-    for name, value in suite.env:
-        with suppress(EmptyVar):
-            env.append((name, text(value)))
-    gates = tuple(
-        replace(
-            gate,
-            actual=optional(variables.path, gate.actual),
-            baseline=optional(variables.path, gate.baseline),
-            expected=optional(text, gate.expected),
-        )
-        for gate in suite.gates
-    )
-    selection = optional(text, suite.filter)
-    return replace(suite, target=target, args=tuple(args), env=tuple(env), cwd=str(cwd), filter=selection, gates=gates)
 
 
 def read_document(path: Path) -> dict[str, Any]:
@@ -157,7 +107,8 @@ def read_manifest(path: Path, document: object = None, taken: Collection[str] = 
         for name, archive in manifest.data.items():
             with fields.at(f"data {name!r}: key 'url'"):
                 manifest.check_names(archive.url)
-                if late := manifest.names_behind(archive.url) - set(manifest.vars):
+                late = manifest.names_behind(archive.url) - set(manifest.vars)
+                if late:
                     raise InputError(f"{{{late.pop()}}} differs between suites, so an address cannot use it")
         with fields.at("[defaults]"):
             defaults = fields.read_table(tables.get("defaults", {}), SUITE_KEYS)
@@ -208,7 +159,7 @@ def _read_suite(manifest: Manifest, name: str, defaults: dict[str, Any], own: di
     for gate, table in keys.get("gates", {}).items():
         with fields.at(f"gate {gate!r}"):
             gates.append(read_gate(gate, table))
-    target = keys[kind] if kind == "command" else (keys[kind],)
+    target = keys[kind]
     settings = {key: value for key, value in keys.items() if key not in KINDS}
     suite = make_suite(name, kind, target, {**settings, "gates": tuple(gates)})
     if kind == "gtest":
@@ -218,8 +169,10 @@ def _read_suite(manifest: Manifest, name: str, defaults: dict[str, Any], own: di
             with fields.at(f"key {key!r}"):
                 manifest.check_names(template)
     literal = Variables({}, {}, {}, manifest.path.parent, manifest.path.parent)
-    program = [("command", target[0])] if kind == "command" and "/" in target[0] else []
-    for key, template in (*paths(suite), *program):
+    needed = list(paths(suite))
+    if kind == "command" and "/" in target[0]:
+        needed.append(("command", target[0]))
+    for key, template in needed:
         if template != "." and not names_in(template):
             check_path(key, Path(literal.path(template)))
     return suite
@@ -231,22 +184,3 @@ def _check_gtest_flags(suite: Suite) -> None:
         raise InputError("key 'args': --gtest_output is set for each launch; pytest's --junitxml has every test")
     if "--gtest_filter" in flags and suite.filter is not None:
         raise InputError("key 'args': --gtest_filter and the key 'filter' both select tests; keep one")
-
-
-def own_files(path: Path, document: dict[str, Any], given: Mapping[str, str], shell: Path) -> set[Path]:
-    """The files and folders that the manifest's suites run, as far as can be told even of a wrong manifest."""
-    found = set()
-
-    def table(value: object) -> dict[str, Any]:
-        return value if isinstance(value, dict) else {}
-
-    defaults = {name: str(value) for name, value in table(document.get("vars")).items()}
-    variables = Variables(defaults, given, {}, path.parent, shell)
-    for keys in map(table, (document.get("defaults"), *table(document.get("suites")).values())):
-        words = [word for key in ("command", "args") if isinstance(keys.get(key), list) for word in keys[key]]
-        scripts = [os.path.join(str(keys.get("cwd", "")), word) for word in map(str, words) if word.endswith(".py")]
-        for template in (keys.get("pytest"), keys.get("script"), *scripts):
-            if isinstance(template, str):
-                with suppress(EmptyVar, KeyError, RecursionError):
-                    found.add(Path(variables.path(template.strip())))
-    return found

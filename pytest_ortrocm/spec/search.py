@@ -1,25 +1,28 @@
 """Finding manifests. Every pytest run does this, so it imports nothing more."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 
-SKIPPED_FOLDERS = (".*", "*.egg", "build", "dist", "node_modules", "venv")
+SKIPPED_FOLDERS = (".*", "*.egg", "build", "dist", "node_modules", "venv", "__pycache__")
 
 
 def is_manifest(name: str) -> bool:
     return name == "suites.toml" or name.endswith(".suites.toml")
 
 
-def find_manifests(start: Path, skipped: Iterable[str] = SKIPPED_FOLDERS, *, deep: bool = True) -> Iterator[Path]:
-    """The manifests at or below ``start``, leaving out virtual environments and folders with ``skipped`` names."""
+def is_usually_skipped(folder: Path) -> bool:
+    if any(fnmatch(folder.name, pattern) for pattern in SKIPPED_FOLDERS):
+        return True
+    return os.path.exists(folder / "pyvenv.cfg") or os.path.exists(folder / "conda-meta")
+
+
+def find_manifests(start: Path, skip: Callable[[Path], object] = is_usually_skipped) -> Iterator[Path]:
+    """The manifests at or below ``start``, outside the folders for which ``skip`` is true."""
     if is_manifest(start.name) and os.path.isfile(start):
         yield start
-    patterns = ["__pycache__", *skipped]
     for folder, folders, files in os.walk(start):
-        if folder != str(start) and ("pyvenv.cfg" in files or "conda-meta" in folders):
-            folders.clear()
-            continue
-        yield from (Path(folder, name) for name in sorted(filter(is_manifest, files)))
-        folders[:] = sorted(name for name in folders if deep and not any(fnmatch(name, skip) for skip in patterns))
+        for name in sorted(filter(is_manifest, files)):
+            yield Path(folder, name)
+        folders[:] = sorted(name for name in folders if not skip(Path(folder, name)))

@@ -8,10 +8,9 @@ from typing import Any, Literal
 from pytest_ortrocm.arguments import MAX_COUNT
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.spec import fields
+from pytest_ortrocm.spec.extensions import HAS_CASES, KINDS, LAUNCHERS, ONE_PROCESS
 from pytest_ortrocm.spec.gate import Gate
 
-KINDS = ("pytest", "script", "command", "gtest")
-LAUNCHERS = ("direct", "mpirun", "deepspeed", "torchrun")
 AUTOMATIC_MARKERS = ("cpu", "gpu", "multi_gpu", *LAUNCHERS)
 DEFAULT_TIMEOUT = 1800.0
 MAX_SECONDS = 30 * 86400
@@ -31,7 +30,7 @@ class Suite:
 
     name: str
     kind: str
-    target: tuple[str, ...]  # one path, or a command's words
+    target: tuple[str, ...]  # paths, or a command's words
     launcher: str = "direct"
     gpus: int | Literal["all"] = 0
     min_gpus: int = 1
@@ -47,12 +46,16 @@ class Suite:
     needs: tuple[str, ...] = ()
     arch: tuple[str, ...] = ()
     min_vram: int = 0
+    vram: int = 0
     locks: tuple[str, ...] = ()
     preload: tuple[str, ...] = ()
     exclusive: bool = False
     filter: str | None = None
     shards: int | Literal["auto"] = 1
     gates: tuple[Gate, ...] = ()
+    partial_skips: bool = False
+    expect_gpu_error: bool = False
+    base: str = ""  # not a key: the file or folder relative to which a pytest suite's cases are named
 
     @property
     def least_gpus(self) -> int:
@@ -60,21 +63,35 @@ class Suite:
 
     @property
     def has_cases(self) -> bool:
-        return self.kind in ("pytest", "gtest")
+        return KINDS[self.kind] == HAS_CASES
+
+    @property
+    def is_one_process(self) -> bool:
+        return LAUNCHERS[self.launcher] == ONE_PROCESS
 
     @property
     def words(self) -> list[str]:
         """``args``, with its nested lists opened."""
-        return [word for arg in self.args for word in ((arg,) if isinstance(arg, str) else arg)]
+        words: list[str] = []
+        for arg in self.args:
+            if isinstance(arg, str):
+                words.append(arg)
+            else:
+                words.extend(arg)
+        return words
 
     @property
     def automatic_markers(self) -> list[str]:
         if self.gpus == 0:
             return [self.launcher, "cpu"]
-        return [self.launcher, "gpu"] if self.gpus == 1 else [self.launcher, "gpu", "multi_gpu"]
+        if self.gpus == 1:
+            return [self.launcher, "gpu"]
+        return [self.launcher, "gpu", "multi_gpu"]
 
     def ranks_on(self, gpus: int) -> int:
-        return self.ranks or (1 if self.launcher == "direct" else max(gpus, self.nodes))
+        if self.is_one_process:
+            return 1
+        return self.ranks or max(gpus, self.nodes)
 
 
 def seconds(value: object) -> float:
@@ -97,12 +114,30 @@ def module_name(value: object) -> str:
 
 
 def _size(value: object) -> int:
-    found = (
-        re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([MGT])(I?B?)", value.strip().upper()) if isinstance(value, str) else None
-    )
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([MGT])(I?B?)", str(value).strip().upper())
     if not found:
         raise fields.expected('a size with its unit, such as "32GiB"', value)
-    return int(float(found[1]) * (1000 if found[3] == "B" else 1024) ** (2 + "MGT".index(found[2])))
+    number, prefix, suffix = found.groups()
+    base = 1000 if suffix == "B" else 1024
+    return int(float(number) * base ** (2 + "MGT".index(prefix)))
+
+
+def _budget(value: object) -> int:
+    if not _size(value):
+        raise fields.expected("a size above 0", value)
+    return _size(value)
+
+
+def _paths(value: object) -> tuple[str, ...]:
+    if not isinstance(value, list):
+        return (fields.word(value),)
+    if not value:
+        raise fields.expected("a path, or a list of them", value)
+    return fields.list_of(fields.word)(value)
+
+
+def _path(value: object) -> tuple[str, ...]:
+    return (fields.word(value),)
 
 
 def _environment(value: object) -> dict[str, str]:
@@ -141,14 +176,18 @@ REQUIREMENT_KEYS: dict[str, fields.Check] = {
     "env": _environment,
     "arch": _architectures,
     "min_vram": _size,
+    "vram": _budget,
     "locks": fields.list_of(fields.word),
     "requires": fields.list_of(module_name),
     "preload": fields.list_of(module_name),
     "exclusive": fields.flag,
+    "partial_skips": fields.flag,
+    "expect_gpu_error": fields.flag,
 }
 SUITE_KEYS: dict[str, fields.Check] = {
     **REQUIREMENT_KEYS,
-    **dict.fromkeys(KINDS, fields.word),
+    **dict.fromkeys(KINDS, _path),
+    "pytest": _paths,
     "command": _command,
     "args": fields.list_of(_argument),
     "cwd": fields.word,
@@ -163,17 +202,19 @@ SUITE_KEYS: dict[str, fields.Check] = {
 
 def make_suite(name: str, kind: str, target: tuple[str, ...], keys: Mapping[str, Any]) -> Suite:
     """The suite that checked ``keys`` describe, if they agree with each other."""
-    suite = Suite(name, kind, target, **{**keys, "env": tuple(sorted(keys.get("env", {}).items()))})
-    several = next((key for key in ("gpus", "ranks", "nodes") if keys.get(key, 1) not in (0, 1)), None)
-    if several and "launcher" not in keys:
-        raise InputError(
-            f"key 'launcher' is needed with {several} = {keys[several]!r}: choose mpirun, torchrun or deepspeed, "
-            "or direct for one process that sees all the GPUs"
-        )
+    env = tuple(sorted(keys.get("env", {}).items()))
+    suite = Suite(name, kind, target, **{**keys, "env": env})
+    for key in ("gpus", "ranks", "nodes"):
+        if keys.get(key, 1) not in (0, 1) and "launcher" not in keys:
+            raise InputError(
+                f"key 'launcher' is needed with {key} = {keys[key]!r}: choose mpirun, torchrun or deepspeed; "
+                "direct for one process that sees all the GPUs; or self for one that starts its own ranks"
+            )
     for key in ("ranks", "nodes"):
-        if suite.launcher == "direct" and keys.get(key, 1) > 1:
-            raise InputError(f"key {key!r}: the launcher direct starts one process, not {keys[key]}")
+        if suite.is_one_process and keys.get(key, 1) > 1:
+            raise InputError(f"key {key!r}: the launcher {suite.launcher} starts one process, not {keys[key]}")
     for key in ("gpus", "ranks"):
-        if isinstance(total := keys.get(key), int) and total % suite.nodes:
+        total = keys.get(key)
+        if isinstance(total, int) and total % suite.nodes:
             raise InputError(f"key {key!r}: {total} cannot be spread evenly over {suite.nodes} nodes")
     return suite

@@ -23,8 +23,8 @@ def test_the_examples_that_start_with_a_file_name_pass(project, page, passed):
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("options", [f"`{options.flag(name)}" for name in options._OPTIONS]),
-        ("options", [f"`rocm_{name}`" for name, option in options._OPTIONS.items() if option.ini]),
+        ("options", [f"`{options.flag(name)}" for name in options.OPTIONS if options.OPTIONS[name].flag]),
+        ("options", [f"`rocm_{name}`" for name, option in options.OPTIONS.items() if option.ini]),
         ("options", [f"`ortrocm {name}" for name in COMMANDS]),
         ("manifest", [f"`{key}`" for key in SUITE_KEYS]),
         ("markers", [f"`{key}`" for key in REQUIREMENT_KEYS]),
@@ -38,7 +38,7 @@ def test_everything_is_documented(page, names):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_options_exist(page):
     text = page.read_text()
-    assert set(re.findall(r"--rocm-[a-z-]+", text)) <= set(map(options.flag, options._OPTIONS))
+    assert set(re.findall(r"--rocm-[a-z-]+", text)) <= set(map(options.flag, options.OPTIONS))
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / file if file else page
         assert target.exists()

@@ -13,7 +13,8 @@ import pytest
 import yaml
 
 from pytest_ortrocm.gates.judge import judge, snapshot
-from pytest_ortrocm.spec.manifest import fill_in, read_manifest
+from pytest_ortrocm.spec.filling import fill_in
+from pytest_ortrocm.spec.manifest import read_manifest
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples/onnxruntime"

@@ -158,6 +158,39 @@ def test_an_unfit_parent_changes_no_outcome(project, unfit):
     assert run.out.count("ran cold") == len(unfit)
 
 
+LEASED = """
+import copies, keeps_mask
+assert copies.ALL == dict(os.environ)
+assert copies.MASKS == {name: value for name, value in os.environ.items() if name.endswith("_VISIBLE_DEVICES")}
+assert {type(text) for pair in copies.ALL.items() for text in pair} == {str}
+assert keeps_mask.MASK == os.environ["ROCR_VISIBLE_DEVICES"]
+mark(sys.argv[1], os.environ["ROCR_VISIBLE_DEVICES"])
+await_mark("copy_a", "copy_b", "mask_a", "mask_b")
+"""
+
+
+def test_no_rank_is_left_with_the_masks_of_another_lease(project):
+    project.gpus(8)
+    project.write(
+        "copies.py",
+        """
+        import os
+        ALL = os.environ.copy()
+        MASKS = {name: value for name, value in os.environ.items() if name.endswith("_VISIBLE_DEVICES")}
+        """,
+    )
+    project.write("keeps_mask.py", "import os; MASK = os.environ['ROCR_VISIBLE_DEVICES']")
+    project.code("it.py", LEASED)
+    preloads = {"copy_a": "copies", "copy_b": "copies", "mask_a": "keeps_mask", "mask_b": "keeps_mask"}
+    suites = {name: {"preload": [module], "args": [name]} for name, module in preloads.items()}
+    project.manifest(defaults={"script": "it.py", "gpus": 2, "launcher": "direct"}, **suites)
+    run = project.run()
+    assert run.status == 0
+    assert len({project.marked(name) for name in suites}) == 4
+    assert run.out.count("ran cold") == 1
+    assert "ran cold, because keeps_mask reads ROCR_VISIBLE_DEVICES when it is imported" in run.out
+
+
 def test_the_parent_is_private_and_its_death_costs_only_warmth(project):
     project.write("library.py", LIBRARY)
     project.code(

@@ -7,7 +7,8 @@ from harness import SHARED, needs_shared
 
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.spec.exclusions import read_exclusions
-from pytest_ortrocm.spec.manifest import fill_in, read_manifest
+from pytest_ortrocm.spec.filling import fill_in
+from pytest_ortrocm.spec.manifest import read_manifest
 from pytest_ortrocm.spec.variables import EmptyVar
 
 SUITE = '[suites.a]\nscript = "train.py"\n'

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from runs import case, item, problem, run_of
 
+from pytest_ortrocm.redaction import redactor
 from pytest_ortrocm.report import ci
-from pytest_ortrocm.report.secrets import redactor
 
 GITHUB = {"GITHUB_ACTIONS": "true"}
 AZURE = {"TF_BUILD": "True"}

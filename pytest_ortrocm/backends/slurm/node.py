@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NoReturn
+from dataclasses import replace
+from typing import NoReturn
 
 from pytest_ortrocm.backends.slurm.cluster import ask
 from pytest_ortrocm.devices.gpu import Gpu
@@ -13,43 +14,51 @@ from pytest_ortrocm.devices.inventory import EMULATED, Inventory, discover
 from pytest_ortrocm.devices.masks import CUDA, ROCR
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.helpers.keeper import Keeper
+from pytest_ortrocm.launch.keeper_orders import keeper_orders, reserve_ports
 from pytest_ortrocm.launch.launchers.base import Layout
-from pytest_ortrocm.launch.site import Port, keeper_orders
 from pytest_ortrocm.protocol import channel
+from pytest_ortrocm.protocol.events import NodeRefused
+from pytest_ortrocm.protocol.orders import KeeperOrders, LaunchPlan, NodeNeeds, Placed
 from pytest_ortrocm.schedule.supply import Skip, Supply
 from pytest_ortrocm.spec.suite import MASKS, Suite
 from pytest_ortrocm.words import count
-
-if TYPE_CHECKING:
-    from pytest_ortrocm.protocol.channel import Message
 
 _POLL = 0.05
 
 
 def main(control: str) -> NoReturn:
-    plan, env = channel.Reader(f"{control}/plan").read()[0], dict(os.environ)
-    node, link = int(env["SLURM_NODEID"]), os.dup(0)
+    plan = channel.read_first(f"{control}/plan", LaunchPlan)
+    env = dict(os.environ)
+    link = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     try:
-        inventory = granted(env, plan["gpus"] // plan["nodes"], emulated=plan["wants"]["emulated"])
-        gpus = inventory.visible
-        wants = {key: plan["wants"][key] for key in ("arch", "min_vram")}
-        Supply(inventory, gpus).place(Suite("", "", (), gpus=len(gpus), **wants))
-        port = Port.reserve()
-        layout = _layout(plan, env, port.number, link)
-        env.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // layout.local_ranks)))
-        orders = keeper_orders(plan, layout, inventory.backend, gpus, _for_launcher(env, layout, plan["launcher"]))
+        orders, holds = _prepare(plan, env, link)
     except (Skip, InputError) as error:
         reason = f"on node {env.get('SLURMD_NODENAME')}: {error}"
-        want = error.want if isinstance(error, Skip) else None
-        channel.report(control, f"keeper-{node}", "refused", reason=reason, skip=isinstance(error, Skip), want=want)
+        refusal = NodeRefused(reason=reason, skip=isinstance(error, Skip), want=getattr(error, "want", None))
+        channel.report(control, f"keeper-{env['SLURM_NODEID']}", refusal)
         raise SystemExit from None
-    orders["placement"] |= {"node": node, "host": layout.hosts[node]}
-    orders["placement"] |= {"job": env["SLURM_JOB_ID"], "step": env["SLURM_STEP_ID"]}
-    Keeper(orders, link, [port.hold.detach()]).run()
+    Keeper(orders, link, holds).run()
 
 
-def granted(environ: Mapping[str, str], wanted: int, *, emulated: bool) -> Inventory:
+def _prepare(plan: LaunchPlan, env: dict[str, str], link: int) -> tuple[KeeperOrders, list[int]]:
+    """The keeper's orders, and the descriptors that reserve its ports."""
+    needs = plan.node_needs
+    assert needs
+    inventory = granted(env, plan.gpus // plan.nodes, needs)
+    gpus = inventory.visible
+    Supply(inventory, gpus).place(Suite("", "", (), gpus=len(gpus), arch=needs.arch, min_vram=needs.min_vram))
+    ports = reserve_ports(inventory.backend)
+    layout = _layout(plan, env, ports[0].number, link)
+    env.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // layout.local_ranks)))
+    orders = keeper_orders(plan, layout, ports, inventory.backend, gpus, _for_launcher(env, layout, plan))
+    orders.placed.host = layout.hosts[layout.node]
+    orders.placed.cluster_job = env["SLURM_JOB_ID"]
+    orders.placed.cluster_step = env["SLURM_STEP_ID"]
+    return orders, [port.hold.detach() for port in ports]
+
+
+def granted(environ: Mapping[str, str], wanted: int, needs: NodeNeeds) -> Inventory:
     """The job's GPUs on this node.
 
     Slurm writes one list to ROCR_ and to CUDA_VISIBLE_DEVICES. ROCm would apply the second within the first, and
@@ -58,43 +67,53 @@ def granted(environ: Mapping[str, str], wanted: int, *, emulated: bool) -> Inven
     if not wanted:
         return Inventory("cpu")
     listed = environ.get(ROCR, environ.get(CUDA, ""))
-    clean = {name: value for name, value in environ.items() if name not in MASKS}
-    inventory = Inventory("cpu") if emulated else discover(clean)
+    unmasked = {name: value for name, value in environ.items() if name not in MASKS}
+    inventory = Inventory("cpu") if needs.emulated else discover(unmasked, vendor=needs.vendor)
     if inventory.gpus:
-        inventory = discover({**clean, ROCR if inventory.backend == "rocm" else CUDA: listed})
+        mask = ROCR if inventory.backend == "rocm" else CUDA
+        inventory = discover({**unmasked, mask: listed}, vendor=needs.vendor)
     elif not inventory.notes:
         # Nothing to check the list against. A rank that uses torch still fails if it cannot see these.
-        name = EMULATED if emulated else "unknown"
+        name = EMULATED if needs.emulated else "unknown"
         gpus = tuple(Gpu(int(index), "", name, name) for index in listed.split(",") if index.isdigit())
-        inventory = Inventory("cpu" if emulated else "rocm", gpus, emulated=emulated)
+        inventory = Inventory("cpu" if needs.emulated else "rocm", gpus, emulated=needs.emulated)
     if len(inventory.visible) < wanted:
         causes = "".join(f"; {loss}" for loss in inventory.losses)
         raise InputError(f"asked Slurm for {count(wanted)}, and can use {len(inventory.visible)} of {listed!r}{causes}")
-    return Inventory(inventory.backend, inventory.visible[:wanted], emulated=emulated)  # --exclusive grants more
+    return replace(inventory, gpus=inventory.visible[:wanted], masks=())  # --exclusive grants more
 
 
-def _layout(plan: Message, env: Mapping[str, str], port: int, link: int) -> Layout:
-    if plan["nodes"] == 1:
-        return Layout(plan["ranks"], port, hosts=(env["SLURMD_NODENAME"],))
+def _layout(plan: LaunchPlan, env: Mapping[str, str], port: int, link: int) -> Layout:
+    """The first node chooses the port, and the others learn it from that node's first report."""
+    if plan.nodes == 1:
+        return Layout(plan.ranks, port, hosts=(env["SLURMD_NODENAME"],))
     hosts = tuple(ask(env, "scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]).split())
-    if not (node := int(env["SLURM_NODEID"])):
+    node = int(env["SLURM_NODEID"])
+    if node == 0:
         found = re.search(r"NodeAddr=(\S+)", ask(env, "scontrol", "show", "node", hosts[0]))
-        return Layout(plan["ranks"], port, found[1] if found else hosts[0], hosts, 0, plan["control"])
-    first = channel.Reader(f"{plan['control']}/keeper-0")
+        return Layout(plan.ranks, port, found[1] if found else hosts[0], hosts, 0, plan.control)
+    first_keeper = channel.Reader(f"{plan.control}/keeper-0")
     while not channel.readable([link], _POLL):
-        for event in first.read():
-            if event["event"] == "placed":
-                return Layout(plan["ranks"], event["port"], event["address"], hosts, node, plan["control"])
+        for event in first_keeper.read():
+            if isinstance(event, Placed):
+                return Layout(plan.ranks, event.port, event.address, hosts, node, plan.control)
     raise SystemExit  # told to stop before the first node was ready
 
 
-def _for_launcher(env: Mapping[str, str], layout: Layout, launcher: str) -> dict[str, str]:
+def _for_launcher(env: Mapping[str, str], layout: Layout, plan: LaunchPlan) -> dict[str, str]:
     """Slurm's variables describe one task on each node, which is us and not the ranks."""
-    if launcher != "mpirun":
+    if not plan.is_mpi:
         return {name: value for name, value in env.items() if name not in ("SLURM_NTASKS", "SLURM_NPROCS")}
     if len(layout.hosts) == 1:
         return {name: value for name, value in env.items() if not name.startswith("SLURM_")}
     # mpirun starts its daemons as a step of its own, which has to share this step's nodes, CPUs and GPUs.
-    nodes, slots = env["SLURM_STEP_NODELIST"], f"{layout.local_ranks}(x{len(layout.hosts)})"
-    step = {"SLURM_NODELIST": nodes, "SLURM_JOB_NODELIST": nodes, "SLURM_TASKS_PER_NODE": slots, "SLURM_OVERLAP": "1"}
-    return {**env, **step, "SLURM_NNODES": str(len(layout.hosts)), "SLURM_JOB_CPUS_PER_NODE": slots}
+    slots = f"{layout.local_ranks}(x{len(layout.hosts)})"
+    return {
+        **env,
+        "SLURM_NODELIST": env["SLURM_STEP_NODELIST"],
+        "SLURM_JOB_NODELIST": env["SLURM_STEP_NODELIST"],
+        "SLURM_NNODES": str(len(layout.hosts)),
+        "SLURM_TASKS_PER_NODE": slots,
+        "SLURM_JOB_CPUS_PER_NODE": slots,
+        "SLURM_OVERLAP": "1",
+    }

@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 
-from pytest_ortrocm.cli.common import add_emulate
+from pytest_ortrocm.cli.common import add_emulate, add_vendor
 from pytest_ortrocm.cli.doctor import gpus, launchers, libraries, machine, rocm, trial
 from pytest_ortrocm.cli.doctor.check import Check
-from pytest_ortrocm.devices.inventory import VENDORS, Inventory, discover
-from pytest_ortrocm.report.secrets import redactor
+from pytest_ortrocm.devices.inventory import Inventory, discover
+from pytest_ortrocm.redaction import redactor
 from pytest_ortrocm.words import count, printable
 
 VERSION = 1
@@ -21,9 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--check", action="store_true", help="also run a two-rank all-reduce under each launcher, then two at once"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON document, for scripts")
-    parser.add_argument(
-        "--vendor", "--rocm-vendor", choices=VENDORS, default="auto", help="whose GPUs to use on a machine with both"
-    )
+    add_vendor(parser)
     add_emulate(parser)
     parser.epilog = "The exit code is 0 if all is well, and 1 if there is a problem."
 

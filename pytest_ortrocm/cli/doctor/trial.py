@@ -11,12 +11,14 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pytest_ortrocm import backends
 from pytest_ortrocm.cli.doctor import launchers
 from pytest_ortrocm.cli.doctor.check import Check
 from pytest_ortrocm.devices.inventory import Inventory
 from pytest_ortrocm.engine.alone import run_alone
-from pytest_ortrocm.engine.settings import Settings
-from pytest_ortrocm.schedule.supply import Skip, Supply, prefer_cards
+from pytest_ortrocm.engine.settings import Settings, read_grace
+from pytest_ortrocm.protocol.orders import RunOptions
+from pytest_ortrocm.schedule.supply import Skip, prefer_cards
 from pytest_ortrocm.spec.suite import Suite
 from pytest_ortrocm.words import count
 
@@ -69,12 +71,14 @@ class Trial:
         name = f"all-reduce {self.launcher}"
         suite = Suite(name, "command", ("python", "-c", _ALL_REDUCE), self.launcher, self.gpus, ranks=2, cwd="/")
         suite = replace(suite, timeout=TIMEOUT, requires=("torch",), env=(("DOCTOR_MEETING", self.meeting),))
-        with tempfile.TemporaryDirectory(prefix="ortrocm-doctor-") as folder:
-            settings = Settings(dict(environ), Supply(self.inventory, self.inventory.visible), Path(folder))
-            try:
-                result = run_alone(suite, settings, lambda text: print(text, file=sys.stderr)).result
-            except Skip as skip:
-                return Check(name, "note", f"not tried: {skip.reason}")
+        emulate = len(self.inventory.gpus) if self.inventory.emulated else None
+        vendor = {"rocm": "amd", "cuda": "nvidia"}.get(self.inventory.backend, "auto")
+        backend = backends.connect("local", backends.BackendOptions(environ, emulate=emulate, vendor=vendor))
+        settings = Settings(dict(environ), backend, RunOptions(grace=read_grace(environ)))
+        try:
+            result = run_alone(suite, settings, lambda text: print(text, file=sys.stderr))
+        except Skip as skip:
+            return Check(name, "note", f"not tried: {skip.reason}")
         if result.problems:
             fix = "mend the problems above; to see the output, run a script with: ortrocm exec --launcher "
             return Check(name, "problem", result.problems[0].message, fix + self.launcher)

@@ -1,13 +1,23 @@
-"""The kinds of suite. Each is a function that launches under a lease and fills in its job's result."""
+"""The kinds of suite that ``spec.extensions`` lists. Each is a file here, with the two functions of ``Kind``."""
 
-from collections.abc import Callable
+from __future__ import annotations
 
-from pytest_ortrocm.engine.job import Lease
-from pytest_ortrocm.engine.kinds import gtest, program, pytest_cases
+from importlib import import_module
+from typing import TYPE_CHECKING, Protocol, cast
 
-KINDS: dict[str, Callable[[Lease], None]] = {
-    "pytest": pytest_cases.run,
-    "script": program.run,
-    "command": program.run,
-    "gtest": gtest.run,
-}
+from pytest_ortrocm.spec.suite import Suite
+
+if TYPE_CHECKING:
+    from pytest_ortrocm.engine.job_run import JobRun
+
+
+class Kind(Protocol):
+    def run(self, run: JobRun) -> None:
+        """Launch until the job is done, or ``run.may_launch`` is false. It is called again under each new lease."""
+
+    def command(self, suite: Suite) -> list[str]:
+        """What each rank runs, as a user would type it."""
+
+
+def kind_of(suite: Suite) -> Kind:
+    return cast(Kind, import_module(f"{__name__}.{suite.kind}"))

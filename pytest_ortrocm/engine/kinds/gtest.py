@@ -1,177 +1,108 @@
 """GoogleTest binaries: one process runs all the tests, and after a crash or hang another runs the rest."""
 
 import re
-import time
-from dataclasses import replace
-from pathlib import Path
 
-from pytest_ortrocm.engine.job import Lease
-from pytest_ortrocm.engine.kinds.cases import NOT_RUN, Verdict, case_limit, compare_listings, judge, open_cases
-from pytest_ortrocm.engine.kinds.gtest_output import Progress, is_disabled, read_report, reported_verdict
-from pytest_ortrocm.engine.output import TAIL_BYTES, output_sections, with_output
-from pytest_ortrocm.engine.step import Limit, Step, await_exit, await_launcher
-from pytest_ortrocm.launch.launch import FOLLOW_INTERVAL, Launch, Program
-from pytest_ortrocm.model.result import Case, Problem
-from pytest_ortrocm.words import count
+from pytest_ortrocm.engine.job_run import JobRun
+from pytest_ortrocm.engine.kinds.gtest_launch import GtestLaunch
+from pytest_ortrocm.engine.kinds.gtest_output import is_disabled, read_report
+from pytest_ortrocm.engine.output import with_output
+from pytest_ortrocm.engine.step import await_exit
+from pytest_ortrocm.engine.turns import Turn
+from pytest_ortrocm.engine.verdicts import compare_listings
+from pytest_ortrocm.launch.launch import Launch
+from pytest_ortrocm.model.result import Problem
+from pytest_ortrocm.protocol.events import FoundCase
+from pytest_ortrocm.protocol.orders import Program
+from pytest_ortrocm.spec.suite import Suite
 
-# Inherited settings that would silently drop tests, or hide their progress.
+# Inherited settings would silently drop tests, or hide their progress.
 _NEUTRAL = {"GTEST_TOTAL_SHARDS": "1", "GTEST_SHARD_INDEX": "0", "GTEST_BRIEF": "0", "GTEST_FILTER": "*"}
 
 
-def _report(folder: Path, rank: int) -> Path:
-    return folder / f"rank-{rank}.gtest.json"
+def command(suite: Suite) -> list[str]:
+    return [*suite.target, *suite.words, *_filter(suite)]
 
 
-def _program(lease: Lease, *flags: str) -> Program:
-    suite = lease.job.suite
-    words = [*suite.target, *suite.words, "--gtest_color=no", "--gtest_print_time=1", *flags]
-    return Program(words, False, rank_words=lambda folder, rank: [f"--gtest_output=json:{_report(folder, rank)}"])
+def _filter(suite: Suite) -> list[str]:
+    return [] if suite.filter is None else [f"--gtest_filter={suite.filter}"]
 
 
-def run(lease: Lease) -> None:
-    job = lease.job
-    job.suite = replace(job.suite, env=tuple({**_NEUTRAL, **dict(job.suite.env)}.items()))
-    found = _list_tests(lease)
-    pending = open_cases(job, found) if found else {}
-    while pending and not lease.spent:
-        # In a file, because thousands of names do not fit into one argument. ':' and '-' would be operators.
-        flags = job.folder / "gtest.flags"
-        flags.write_text(
-            f"--gtest_filter={':'.join(re.sub('[:-]', '?', name) for name in pending)}\n", encoding="utf-8"
-        )
-        before = len(pending)
-        with lease.launch(_program(lease, f"--gtest_flagfile={flags}")) as launch:
-            crashed = _Run(lease, launch, pending).follow()
-        if not crashed or len(pending) == before:
-            break
-    for name in filter(is_disabled, pending):  # the binary was offered them, and knows whether it was told to run them
-        pending[name].outcome, pending[name].message = "skipped", "disabled"
+def _program(suite: Suite, *flags: str) -> Program:
+    return Program(
+        words=[*suite.target, *suite.words, "--gtest_color=no", "--gtest_print_time=1", *flags],
+        python=False,
+        report_flag="--gtest_output=json:",
+        unfinished_variable="TEST_PREMATURE_EXIT_FILE",
+    )
 
 
-def _list_tests(lease: Lease) -> list[Case]:
-    job, selection = lease.job, lease.job.suite.filter
-    flags = [] if selection is None else [f"--gtest_filter={selection}"]
-    with lease.launch(_program(lease, "--gtest_list_tests", *flags)) as launch:
-        problem = await_exit(launch, lease.limit, "listing its tests")
-        reports = [read_report(_report(launch.setup.folder, rank.number)) for rank in launch.ranks]
-        listings = {rank: dict(report) for rank, report in enumerate(reports) if report is not None}
-        if not problem and len(listings) < len(reports):
-            problem = with_output(launch, Problem(f"{job.suite.target[0]} listed no tests; is it a GoogleTest binary?"))
-    problem = problem or compare_listings(listings)
-    if not problem and not listings[0]:
-        problem = Problem(f"the filter {selection!r} selects no test" if flags else "no case was found in the binary")
-    job.fail(problem)
-    tests = {} if problem else listings[0]
-    return [Case(name, "notrun", NOT_RUN, file=test.get("file"), line=test.get("line")) for name, test in tests.items()]
-
-
-class _Run:
-    """One launch. Cases leave ``pending`` as they get their outcomes."""
-
-    def __init__(self, lease: Lease, launch: Launch, pending: dict[str, Case]) -> None:
-        self.lease = lease
-        self.launch = launch
-        self.pending = pending
-        self.cases = dict(pending)
-        self.step = Step(launch, "")
-        self.ranks = [Progress(launch.log(rank.number, "stdout"), self.cases) for rank in launch.ranks]
-        self.reports: dict[int, dict[str, Verdict]] = {}
-        self._order: list[str] = []  # the tests that some rank has finished, as they came
-        self._judged = 0
-
-    def follow(self) -> bool:
-        """Returns whether the launch broke off, so that another may get further."""
-        job = self.lease.job
-        if not self.step.wait(self._read, self._limit, FOLLOW_INTERVAL):
-            self._blame()
-            return True
-        self._apply_reports()
-        if any(rank.status for rank in self.launch.ranks):
-            self.launch.stop()
-            outside = [
-                verdict.detail
-                for report in self.reports.values()
-                for name, verdict in report.items()
-                if name.endswith(".")
-            ]
-            if outside or not any(case.outcome == "failed" for case in self.cases.values()):
-                message = "failed outside any test, as in SetUpTestSuite or a global environment"
-                job.fail(with_output(self.launch, Problem(message, "\n\n".join([message, *dict.fromkeys(outside)]))))
-        else:
-            job.fail(await_launcher(self.launch))
-            if left := sum(not is_disabled(name) for name in self.pending):
-                cause = "as when a global environment skips, or main() sets a filter"
-                job.fail(with_output(self.launch, Problem(f"the binary left out {count(left, 'test')}, {cause}")))
-        return False
-
-    def _limit(self) -> Limit:
-        starts = [rank.since for rank in self.ranks if rank.running]
-        limit = self.lease.limit()
-        return limit.sooner(case_limit(min(starts), self.lease.job.suite.case_timeout)) if starts else limit
-
-    def _read(self) -> None:
-        for progress in self.ranks:
-            progress.read()
-        self._order = list(max(self.ranks, key=lambda rank: len(rank.verdicts)).verdicts)
-        while self._judged < len(self._order) and all(
-            self._order[self._judged] in rank.verdicts for rank in self.ranks
-        ):
-            self._judge(self._order[self._judged])
-            self._judged += 1
-            self.step.forget()
-        if name := self._frontier():
-            for rank, verdict in self._verdicts(name).items():
-                verdict.tell(self.step, rank)
-        self.step.doing = "running this case" if name else "no test was running"
-        for state in self.launch.ranks:
-            # GoogleTest exits with 1 if a test failed. Only its report shows that it came to its end.
-            ended = state.status in (0, 1) and state.number not in self.reports
-            if ended and (report := read_report(_report(self.launch.setup.folder, state.number))) is not None:
-                verdicts = {name: reported_verdict(entry) for name, entry in report}
-                self.reports[state.number] = {name: verdict for name, verdict in verdicts.items() if verdict}
-                self.step.done.add(state.number)
-
-    def _frontier(self) -> str | None:
-        """The first test that some rank has begun and not all have finished."""
-        if self._judged < len(self._order):
-            return self._order[self._judged]
-        return next((rank.running for rank in self.ranks if rank.running), None)
-
-    def _verdicts(self, name: str) -> dict[int, Verdict]:
-        return {number: rank.verdicts[name] for number, rank in enumerate(self.ranks) if name in rank.verdicts}
-
-    def _judge(self, name: str) -> None:
-        verdicts, case, step = self._verdicts(name), self.cases[name], Step(self.launch, "")
-        for rank, verdict in verdicts.items():
-            verdict.tell(step, rank)
-        judge(case, step, verdicts, finished=True)
-        case.duration = max(verdict.duration for verdict in verdicts.values())
-        self.pending.pop(name, None)
-
-    def _apply_reports(self) -> None:
-        """The reports have the last word: a binary may print its progress in a way of its own, or not at all."""
-        for name, case in self.cases.items():
-            reported = {rank: report[name] for rank, report in self.reports.items() if name in report}
-            failed = case.outcome != "failed" and any(verdict.outcome == "failed" for verdict in reported.values())
-            if failed or (name in self.pending and len(reported) == len(self.ranks)):
-                for rank, verdict in reported.items():
-                    self.ranks[rank].verdicts[name] = verdict
-                self._judge(name)
-            elif any(rank.verdicts[name].outcome == "failed" for rank in self.ranks if name in rank.verdicts):
-                self._judge(name)  # it failed when it was repeated
-
-    def _blame(self) -> None:
-        """Charge the crash or hang to the test that was running, or else to the suite."""
-        launch = self.launch
-        if name := self._frontier():
-            case = self.cases[name]
-            self.pending.pop(name, None)
-            judge(case, self.step, {}, finished=False)
-            case.duration = time.monotonic() - min(rank.since for rank in self.ranks if rank.since)
-            starts = {(number, "stdout"): rank.offset for number, rank in enumerate(self.ranks)}
-            case.sections = output_sections(launch, TAIL_BYTES, starts)
+def run(run: JobRun) -> None:
+    turns = run.job.turns
+    if not run.listing and (run.job.selection or turns.is_finished):  # named tests have been listed before
+        run.open_cases(_list_tests(run))
+    while run.may_launch:
+        pending = _next_tests(run)
+        if not pending or not _launch_tests(run, pending):
             return
-        self.lease.job.fail(with_output(launch, self.step.explain()))
-        for group in {rank.entered for rank in self.ranks if rank.entered}:
-            for name in [name for name in self.pending if name.startswith(f"{group}.")]:
-                self.pending.pop(name).message = f"never ran, because the set-up of {group} did not finish"
+
+
+def _list_tests(run: JobRun) -> list[FoundCase]:
+    suite = run.job.suite
+    with run.launch(_program(suite, "--gtest_list_tests", *_filter(suite)), _NEUTRAL) as launch:
+        problem = await_exit(launch, run.limit, "listing its tests")
+        listings = _read_listings(launch)
+        if not problem and not listings:
+            problem = with_output(launch, Problem(f"{suite.target[0]} listed no tests; is it a GoogleTest binary?"))
+    problem = problem or compare_listings(listings)
+    found = next(iter(listings.values()), [])
+    if not problem and not found and suite.filter is None:
+        problem = Problem("no case was found in the binary")
+    elif not problem and not found:
+        problem = Problem(f"the filter {suite.filter!r} selects no test")
+    run.fail(problem)
+    return [] if problem else found
+
+
+def _read_listings(launch: Launch) -> dict[int, list[FoundCase]]:
+    """Of the ranks that wrote one."""
+    listings = {}
+    for rank in launch.ranks:
+        report = read_report(launch, rank.number)
+        if report is not None:
+            listings[rank.number] = [
+                FoundCase(key=name, name=name, file=test.get("file"), line=test.get("line"))
+                for name, test in dict(report).items()
+            ]
+    return listings
+
+
+def _next_tests(run: JobRun) -> dict[str, Turn]:
+    """All the turns there are, by test. A test that is to run several times does so in several launches."""
+    pending: dict[str, Turn] = {}
+    repeated = []
+    for turn in run.job.turns.get_all():
+        if turn.key in pending:
+            repeated.append(turn)
+        else:
+            pending[turn.key] = turn
+    run.job.turns.put_back(repeated)
+    return pending
+
+
+def _launch_tests(run: JobRun, pending: dict[str, Turn]) -> bool:
+    """Run the tests in one launch, and say whether another may follow."""
+    # In a file, because thousands of names do not fit into one argument. ':' and '-' would be operators.
+    names = ":".join(re.sub("[:-]", "?", name) for name in pending)
+    flags = run.job.folder / "gtest.flags"
+    flags.parent.mkdir(parents=True, exist_ok=True)
+    flags.write_text(f"--gtest_filter={names}\n", encoding="utf-8")
+    before = len(pending)
+    with run.launch(_program(run.job.suite, f"--gtest_flagfile={flags}"), _NEUTRAL) as launch:
+        came_to_its_end = GtestLaunch(run, launch, pending).follow()
+        got_further = len(pending) < before
+        if not came_to_its_end and got_further:
+            run.job.turns.put_back(pending.values())
+            return True
+    for name in filter(is_disabled, pending):  # the binary was offered them, and knows whether it was told to run them
+        run.report(pending[name], run.new_case(pending[name], "skipped", "disabled"))
+    return came_to_its_end

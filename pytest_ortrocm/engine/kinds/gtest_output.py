@@ -2,14 +2,17 @@
 
 import json
 import re
-import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from pytest_ortrocm.engine.kinds.cases import Verdict
+from pytest_ortrocm.clock import CLOCK
+from pytest_ortrocm.helpers.program import report_path
 from pytest_ortrocm.launch import logs
+from pytest_ortrocm.launch.launch import Launch
 from pytest_ortrocm.model.result import Outcome
+from pytest_ortrocm.protocol.channel import now
+from pytest_ortrocm.protocol.events import Verdict
 
 _MARK = re.compile(rb"\[( RUN      |       OK |  FAILED  |  SKIPPED |----------)\] ([^\n]*)\n")
 _ENDING = re.compile(r"(.*?)(?:, where .*)? \((\d+) ms\)")
@@ -26,13 +29,12 @@ def is_disabled(name: str) -> bool:
     return any(part.startswith("DISABLED_") for part in re.split(r"[./]", name))
 
 
-def read_report(path: Path) -> Iterator[tuple[str, dict[str, Any]]] | None:
-    """The full name and entry of each test in a JSON report or listing; None if there is no such file."""
+def read_report(launch: Launch, rank: int) -> list[tuple[str, dict[str, Any]]] | None:
+    """The full name and entry of each test in a rank's JSON report or listing; None if there is no such file."""
+    data = logs.read_range(Path(report_path(launch.spec.folder, rank)), 0, _MAX_REPORT_BYTES)
     try:
-        groups = json.loads(logs.read_range(path, 0, _MAX_REPORT_BYTES).decode(errors="replace"), strict=False)
-        return iter(
-            [(f"{group['name']}.{test['name']}", test) for group in groups["testsuites"] for test in group["testsuite"]]
-        )
+        groups = json.loads(data.decode(errors="replace"), strict=False)["testsuites"]
+        return [(f"{group['name']}.{test['name']}", test) for group in groups for test in group["testsuite"]]
     except (ValueError, KeyError, TypeError):
         return None
 
@@ -40,12 +42,14 @@ def read_report(path: Path) -> Iterator[tuple[str, dict[str, Any]]] | None:
 def reported_verdict(entry: dict[str, Any]) -> Verdict | None:
     """None for a test that did not run."""
     seconds = float(entry.get("time", "0").rstrip("s"))
-    if failures := [failure["failure"] for failure in entry.get("failures", ())]:
+    failures = [failure["failure"] for failure in entry.get("failures", ())]
+    if failures:
         where, _, text = failures[0].partition("\n")
-        return Verdict("failed", " ".join(text.split()), "\n\n".join(failures)[:_MAX_BYTES], where, duration=seconds)
+        detail = "\n\n".join(failures)[:_MAX_BYTES]
+        return Verdict(outcome="failed", message=" ".join(text.split()), detail=detail, where=where, duration=seconds)
     if entry.get("status") != "RUN" or entry.get("timestamp", "").startswith(("1970", "1969")):
         return None
-    return Verdict("skipped" if entry.get("result") == "SKIPPED" else "passed", duration=seconds)
+    return Verdict(outcome="skipped" if entry.get("result") == "SKIPPED" else "passed", duration=seconds)
 
 
 class Progress:
@@ -53,6 +57,7 @@ class Progress:
 
     def __init__(self, log: Path, expected: Collection[str]) -> None:
         self.verdicts: dict[str, Verdict] = {}
+        self.prints = False  # whether it has shown any progress
         self.running: str | None = None
         self.since = 0.0  # when the running test began
         self.entered: str | None = None  # the test suite whose set-up is under way
@@ -63,25 +68,44 @@ class Progress:
     def read(self) -> None:
         for offset, piece in self._follower.pieces():
             for mark in _MARK.finditer(piece):
-                kind, text = mark[1].strip(), mark[2].decode(errors="replace")
+                kind = mark[1].strip()
+                text = mark[2].decode(errors="replace")
                 if kind == b"RUN":
-                    if text in self._expected:
-                        self.running, self.entered = text, None
-                        self.since, self.offset = time.monotonic(), offset + mark.end()
-                elif kind not in _OUTCOMES:
-                    if not self.running and not text.endswith(" ms total)") and (group := _GROUP.fullmatch(text)):
-                        self.entered = group[1]
-                elif (ending := _ENDING.fullmatch(text)) and ending[1] == self.running:
-                    verdict = self._verdict(_OUTCOMES[kind], int(ending[2]) / 1000, offset + mark.start())
-                    earlier = self.verdicts.get(ending[1])  # with --gtest_repeat, one failure is enough
-                    self.verdicts[ending[1]] = earlier if earlier and earlier.outcome == "failed" else verdict
-                    self.running = None
+                    self._begin_test(text, offset + mark.end())
+                elif kind in _OUTCOMES:
+                    self._end_test(text, _OUTCOMES[kind], offset + mark.start())
+                else:
+                    self._enter_group(text)
+
+    def _begin_test(self, name: str, offset: int) -> None:
+        if name in self._expected:
+            self.prints = True
+            self.running = name
+            self.entered = None
+            self.since = CLOCK.now()
+            self.offset = offset
+
+    def _enter_group(self, text: str) -> None:
+        group = _GROUP.fullmatch(text)
+        if group and not self.running and not text.endswith(" ms total)"):
+            self.entered = group[1]
+
+    def _end_test(self, text: str, outcome: Outcome, offset: int) -> None:
+        ending = _ENDING.fullmatch(text)
+        if not ending or ending[1] != self.running:
+            return
+        self.running = None
+        earlier = self.verdicts.get(ending[1])
+        if not (earlier and earlier.outcome == "failed"):  # with --gtest_repeat, one failure is enough
+            self.verdicts[ending[1]] = self._verdict(outcome, int(ending[2]) / 1000, offset)
 
     def _verdict(self, outcome: Outcome, seconds: float, end: int) -> Verdict:
         if outcome == "passed":
-            return Verdict(outcome, duration=seconds)
+            return Verdict(outcome=outcome, duration=seconds)
         output = logs.tail(self._follower.path, _MAX_BYTES, self.offset, end).strip()
         wanted = "Failure" if outcome == "failed" else "Skipped"
         where, _, text = next((part for part in _PART.findall(output) if part[1] == wanted), ("", "", ""))
-        message = " ".join(text.split()) or ("failed" if outcome == "failed" else "")
-        return Verdict(outcome, message, output, where, duration=seconds, time=time.time())
+        message = " ".join(text.split())
+        if outcome == "failed" and not message:
+            message = "failed"
+        return Verdict(outcome=outcome, message=message, detail=output, where=where, duration=seconds, time=now())

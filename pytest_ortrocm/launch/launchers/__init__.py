@@ -1,8 +1,8 @@
-"""The launchers, by their names in a manifest."""
+"""The launchers that ``spec.extensions`` lists. Each is a file here, which defines ``LAUNCHER``."""
+
+from importlib import import_module
 
 from pytest_ortrocm.launch.launchers.base import Launcher
-from pytest_ortrocm.launch.launchers.deepspeed import DeepSpeed
-from pytest_ortrocm.launch.launchers.mpirun import Mpirun
-from pytest_ortrocm.launch.launchers.torchrun import Torchrun
+from pytest_ortrocm.spec import extensions
 
-LAUNCHERS = {"direct": Launcher(), "mpirun": Mpirun(), "deepspeed": DeepSpeed(), "torchrun": Torchrun()}
+LAUNCHERS: dict[str, Launcher] = {name: import_module(f"{__name__}.{name}").LAUNCHER for name in extensions.LAUNCHERS}

@@ -1,4 +1,4 @@
-"""What a launcher is. The defaults are those of ``direct``, which starts the one rank itself."""
+"""What a launcher is."""
 
 import os
 import sys
@@ -27,17 +27,44 @@ class Layout:
 
 
 class Launcher:
+    """How to start a command once for each rank. The defaults start it once, with no program in between."""
+
     module: str | None = None  # for a launcher written in Python: what ``python -m`` runs
-    rank_variables: tuple[str, ...] = ()  # where it puts a rank's number; the first that is set counts
+    rank_number_variables: tuple[str, ...] = ()  # where it puts a rank's number; the first that is set counts
+    gives_rank_variables = True  # whether ranks get RANK, LOCAL_RANK and the two sizes
     passes_local_rank = False  # whether scripts expect a --local_rank argument
+    is_mpi = False  # whether its ranks form MPI's world
+    install_hint = ""  # for ``ortrocm doctor``
+    timeout_hint = ""  # shown when a launch on several GPUs times out
+
+    @property
+    def starts_ranks(self) -> bool:
+        return bool(self.rank_number_variables)
 
     def missing(self, env: Mapping[str, str]) -> str | None:
         """What must be installed before this launcher can run, if anything."""
-        package = self.module.partition(".")[0] if self.module else None
-        return f"the module {package}" if package and not is_installed(package) else None
+        if self.module and not is_installed(self._package):
+            return f"the module {self._package}"
+        return None
+
+    def describe(self, env: Mapping[str, str]) -> str:
+        """Which program this is, for ``ortrocm doctor``. It may raise ``InputError``."""
+        from importlib import metadata
+
+        if not self.module:
+            return "installed"
+        version = next((found.version for found in metadata.distributions(name=self._package)), "")
+        return f"python -m {self.module} ({self._package} {version})"
+
+    @property
+    def _package(self) -> str:
+        return str(self.module).partition(".")[0]
 
     def command(self, layout: Layout, rank: list[str], env: Mapping[str, str]) -> list[str]:
-        """The command that starts ``rank`` for each of this node's ranks; empty if another node does that."""
+        """The command that starts ``rank`` for each of this node's ranks; empty if another node does that.
+
+        Its first word is an absolute path.
+        """
         return rank
 
     def settings(self, layout: Layout, unique: str, *, crowded: bool) -> tuple[dict[str, str], list[str]]:
@@ -45,7 +72,7 @@ class Launcher:
         return {}, []
 
     def run_warm(self, argv: list[str]) -> NoReturn:
-        """Run ``command`` in this process, a fork of the warm parent."""
+        """Run ``command`` in this process, a fork of a warm keeper. It is called only if ``module`` is set."""
         from pytest_ortrocm.helpers.program import run_as_main
 
         exit_after(lambda: run_as_main(argv[1:]))

@@ -1,4 +1,7 @@
-"""DeepSpeed's launcher, which has two stages: ``runner`` starts ``launch``, and that starts the ranks."""
+"""DeepSpeed's launcher, which has two stages: ``runner`` starts ``launch``, and that starts the ranks.
+
+Running it warm relies on DeepSpeed's internals, and this file holds every use of them.
+"""
 
 import importlib
 import os
@@ -8,7 +11,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 from pytest_ortrocm.helpers.processes import replace_environment
@@ -19,7 +22,8 @@ _SECOND_STAGE = "deepspeed.launcher.launch"
 
 class DeepSpeed(Launcher):
     module = "deepspeed.launcher.runner"
-    rank_variables = ("RANK",)
+    rank_number_variables = ("RANK",)
+    install_hint = "pip install deepspeed"
     passes_local_rank = True
 
     def command(self, layout: Layout, rank: list[str], env: Mapping[str, str]) -> list[str]:
@@ -43,17 +47,28 @@ class DeepSpeed(Launcher):
         def first_stage() -> None:
             sys.argv = argv[2:]
             runner: Any = importlib.import_module(str(self.module))
-            runner.subprocess = SimpleNamespace(**{**vars(subprocess), "Popen": _start})
+            _replace_in(runner, subprocess, Popen=_start)
             runner.main()
 
         exit_after(first_stage)
+
+
+def _replace_in(module: ModuleType, imported: ModuleType, **functions: object) -> None:
+    """Make one of DeepSpeed's modules see other functions in a module that it imports."""
+    if getattr(module, imported.__name__, None) is not imported:
+        raise RuntimeError(
+            f"this DeepSpeed's {module.__name__} no longer imports {imported.__name__}, so pytest-ortrocm cannot "
+            "start it warm; use --rocm-cold, and please report this"
+        )
+    setattr(module, imported.__name__, SimpleNamespace(**{**vars(imported), **functions}))
 
 
 def _start(command: list[str], **options: Any) -> Any:
     """``Popen``, except that the second stage is forked, and so need not import torch again."""
     if _SECOND_STAGE not in command:
         return subprocess.Popen(command, **options)
-    if not (pid := os.fork()):
+    pid = os.fork()
+    if pid == 0:
         replace_environment(options["env"])
         sys.argv = command[command.index(_SECOND_STAGE) :]
         exit_after(_second_stage)
@@ -67,5 +82,8 @@ def _second_stage() -> None:
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
 
     launch: Any = importlib.import_module(_SECOND_STAGE)
-    launch.time = SimpleNamespace(**{**vars(time), "sleep": until_a_rank_exits})  # it polls once a second
+    _replace_in(launch, time, sleep=until_a_rank_exits)  # it polls once a second
     launch.main()
+
+
+LAUNCHER = DeepSpeed()

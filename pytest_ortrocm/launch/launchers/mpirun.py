@@ -39,34 +39,56 @@ def is_open_mpi(text: str) -> bool:
     return "Open MPI" in text or "OpenRTE" in text
 
 
+def _open_mpi_options(layout: Layout) -> list[str]:
+    options = ["--bind-to", "none"]  # separate mpiruns would all bind to the same cores
+    if os.geteuid() == 0:
+        options.append("--allow-run-as-root")
+    options.append("--oversubscribe")
+    if len(layout.hosts) > 1:
+        return [*options, "--map-by", f"ppr:{layout.local_ranks}:node"]
+    # Naming the host keeps the ranks beside their lease inside a cluster's allocation too.
+    return [*options, "--host", f"localhost:{layout.ranks}"]
+
+
+def _hydra_options(layout: Layout) -> list[str]:
+    if len(layout.hosts) > 1:
+        return ["-ppn", str(layout.local_ranks)]
+    return ["-launcher", "fork", "-hosts", "localhost"]
+
+
 class Mpirun(Launcher):
-    rank_variables = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK")
+    rank_number_variables = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK")
+    is_mpi = True
+    install_hint = "install Open MPI or MPICH"
 
     def missing(self, env: Mapping[str, str]) -> str | None:
         return None if find(env) else f"{env.get('ORTROCM_MPIRUN') or 'mpirun'} on PATH"
 
+    def describe(self, env: Mapping[str, str]) -> str:
+        program = self._program(env)
+        first_words = " ".join(version(program).split()[:6])
+        return f"{program}: {first_words.partition(' Report')[0]}"
+
+    def _program(self, env: Mapping[str, str]) -> str:
+        program = find(env)
+        if not program:
+            raise InputError(f"needs {self.missing(env)}")
+        return program
+
     def command(self, layout: Layout, rank: list[str], env: Mapping[str, str]) -> list[str]:
         if layout.node:
             return []
-        if not (program := find(env)):
-            raise InputError(f"needs {self.missing(env)}")
-        spread = len(layout.hosts) > 1
+        program = self._program(env)
+        options = []
         if is_open_mpi(version(program)):
-            # Separate mpiruns would all bind to the same cores.
-            options = ["--bind-to", "none", *(["--allow-run-as-root"] if os.geteuid() == 0 else [])]
-            # Naming the host keeps the ranks beside their lease inside a cluster's allocation too.
-            place = (
-                ["--map-by", f"ppr:{layout.local_ranks}:node"] if spread else ["--host", f"localhost:{layout.ranks}"]
-            )
-            options += ["--oversubscribe", *place]
+            options = _open_mpi_options(layout)
         elif "HYDRA" in version(program) or "Intel" in version(program):
-            options = ["-ppn", str(layout.local_ranks)] if spread else ["-launcher", "fork", "-hosts", "localhost"]
-        else:
-            options = []
+            options = _hydra_options(layout)
         return [program, *options, "-n", str(layout.ranks), *rank]
 
     def settings(self, layout: Layout, unique: str, *, crowded: bool) -> tuple[dict[str, str], list[str]]:
-        env, folders = {"I_MPI_PIN": "0"}, []
+        env = {"I_MPI_PIN": "0"}
+        folders = []
         if crowded:
             env["OMPI_MCA_mpi_yield_when_idle"] = "1"
         if len(layout.hosts) == 1 and os.access("/dev/shm", os.W_OK):
@@ -74,3 +96,6 @@ class Mpirun(Launcher):
             folders.append(f"/dev/shm/{unique}")
             env |= {f"OMPI_MCA_btl_{name}_backing_directory": folders[0] for name in ("sm", "vader")}
         return env, folders
+
+
+LAUNCHER = Mpirun()

@@ -8,7 +8,8 @@ from pytest_ortrocm.launch.launchers.base import Launcher, Layout
 
 class Torchrun(Launcher):
     module = "torch.distributed.run"
-    rank_variables = ("RANK",)
+    rank_number_variables = ("RANK",)
+    install_hint = "install torch"
 
     def command(self, layout: Layout, rank: list[str], env: Mapping[str, str]) -> list[str]:
         # Every option that decides the ranks is spelled out, because PET_ variables would fill in the others.
@@ -26,3 +27,6 @@ class Torchrun(Launcher):
             "--no_python",
             *rank,
         ]
+
+
+LAUNCHER = Torchrun()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_ortrocm.report.secrets import redactor
+from pytest_ortrocm.redaction import redactor
 
 
 @pytest.mark.parametrize(

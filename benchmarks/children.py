@@ -1,0 +1,50 @@
+"""Tests on PyTorch's own harness, which spawns a process for each rank of each test."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.timing import ROOT, Figure, speed_up, timed
+
+TESTS = 30
+RECENT_PYTEST = [str(ROOT / ".venv-recent/bin/python"), "-m", "pytest"]
+_TESTS = """
+import torch
+import torch.distributed as dist
+from torch.testing._internal.common_distributed import MultiProcessTestCase
+
+
+class TestSum(MultiProcessTestCase):
+    world_size = 2
+
+    def setUp(self):
+        super().setUp()
+        self._spawn_processes()
+
+    def check(self, number):
+        dist.init_process_group("gloo", init_method=f"file://{self.file_name}", rank=self.rank, world_size=2)
+        total = torch.tensor(number + self.rank)
+        dist.all_reduce(total)
+        self.assertEqual(total.item(), 2 * number + 1)
+"""
+_ONE_TEST = """
+    def test_{number}(self):
+        self.check({number})
+"""
+_MARK_EVERY_TEST = """
+import pytest
+
+PRELOAD = ["torch", "torch.testing._internal.common_distributed"]
+
+
+def pytest_itemcollected(item):
+    item.add_marker(pytest.mark.rocm(gpus=2, launcher="direct", preload=PRELOAD))
+"""
+
+
+def pytorch_harness(folder: Path) -> Iterator[Figure]:
+    tests = "".join(_ONE_TEST.format(number=number) for number in range(TESTS))
+    (folder / "test_it.py").write_text(_TESTS + tests)
+    plain = timed([*RECENT_PYTEST, "-p", "no:ortrocm"], folder, f"{TESTS} passed")
+    (folder / "conftest.py").write_text(_MARK_EVERY_TEST)
+    ours = min(timed([*RECENT_PYTEST, "--rocm-emulate=2"], folder, f"{TESTS} passed") for _ in range(3))
+    yield speed_up(ours, plain, "with plain pytest", 8)

@@ -1,0 +1,94 @@
+"""Keeping track of which GPUs are fit to lease."""
+
+import logging
+import threading
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from pytest_ortrocm.clock import CLOCK
+from pytest_ortrocm.devices.gpu import Gpu
+from pytest_ortrocm.devices.inventory import Inventory
+from pytest_ortrocm.devices.state import GpuMonitor, GpuState
+from pytest_ortrocm.schedule.memory import is_filled, noise
+from pytest_ortrocm.words import count, size
+
+UNLIMITED = 2**60  # the free bytes of an emulated GPU
+_POLL = 0.02
+
+log = logging.getLogger(__name__)
+
+
+class GpuHealth:
+    """What one run knows of its GPUs' state. Any thread may use it. What cannot be read changes nothing."""
+
+    def __init__(self, inventory: Inventory, environ: Mapping[str, str], patience: float) -> None:
+        self.monitor = GpuMonitor(inventory, environ)
+        self.set_aside: dict[str, str] = {}  # the reason, by key
+        self._emulated = inventory.emulated
+        self._patience = patience  # for a driver to free a launch's memory
+        self._foreign_use: dict[str, int] = {}  # the bytes in use when the GPU was last seen without a lease
+
+    def look(self, gpus: Iterable[Gpu], leased: Collection[str]) -> tuple[set[str], set[str]]:
+        """The keys of the GPUs of which others use a part, and of those that they have largely filled."""
+        in_use = set()
+        filled = set()
+        for gpu in gpus:
+            if gpu.key not in leased:
+                self._foreign_use[gpu.key] = self.monitor.memory_used(gpu) or 0
+            used = self._foreign_use.get(gpu.key, 0)
+            if used > noise(gpu):
+                in_use.add(gpu.key)
+            if is_filled(gpu, used):
+                filled.add(gpu.key)
+        return in_use, filled
+
+    def free_bytes(self, gpu: Gpu) -> int:
+        """A real GPU of unknown size has none to promise, so it is never shared."""
+        if self._emulated:
+            return UNLIMITED
+        return max(0, (gpu.vram or 0) - (self.monitor.memory_used(gpu) or 0))
+
+    def states(self, gpus: Sequence[Gpu]) -> dict[Gpu, GpuState]:
+        return {gpu: self.monitor.state(gpu) for gpu in gpus}
+
+    def await_memory(self, before: Mapping[Gpu, GpuState], cancelled: threading.Event) -> dict[Gpu, str]:
+        """Wait until the GPUs are back near their earlier level. Returns those that stay full, with the reason."""
+        deadline = CLOCK.now() + self._patience
+        while self._leftovers(before) and CLOCK.now() < deadline:
+            if cancelled.wait(_POLL):
+                return {}
+        reasons = {}
+        for gpu, more in self._leftovers(before).items():
+            log.debug("GPU %d has %s more in use than before the launch", gpu.index, size(more))
+            earlier = before[gpu].used or 0
+            if is_filled(gpu, earlier + more):
+                use = self.monitor.describe_use(gpu)
+                reasons[gpu] = f"it stayed full for {self._patience:g} s after a launch had ended, with {use}"
+        return reasons
+
+    def _leftovers(self, before: Mapping[Gpu, GpuState]) -> dict[Gpu, int]:
+        leftovers = {}
+        for gpu, state in before.items():
+            used = self.monitor.memory_used(gpu)
+            if used is not None and state.used is not None and used - state.used > noise(gpu):
+                leftovers[gpu] = used - state.used
+        return leftovers
+
+    def damage(self, before: Mapping[Gpu, GpuState]) -> dict[Gpu, str]:
+        """The GPUs whose hardware has failed since ``before``, with the reason."""
+        reasons = {}
+        for gpu, earlier in before.items():
+            now = self.monitor.state(gpu)
+            errors = _growth(earlier.ecc_errors, now.ecc_errors)
+            if now.lost:
+                reasons[gpu] = "it was lost, or needs a reset"
+            elif errors:
+                reasons[gpu] = f"it gained {count(errors, 'uncorrectable ECC error')}"
+            elif _growth(earlier.resets, now.resets):
+                reasons[gpu] = "it was reset"
+        return reasons
+
+
+def _growth(earlier: int | None, now: int | None) -> int:
+    if earlier is None or now is None:
+        return 0
+    return max(0, now - earlier)

@@ -1,0 +1,122 @@
+"""Following one pytest case through the ranks."""
+
+from pytest_ortrocm.clock import CLOCK
+from pytest_ortrocm.engine.job_run import JobRun
+from pytest_ortrocm.engine.output import TAIL_BYTES, Offsets, label_by_rank, output_sections
+from pytest_ortrocm.engine.step import Limit, Step
+from pytest_ortrocm.engine.turns import Turn
+from pytest_ortrocm.engine.verdicts import PASSED, case_limit, judge, tell, without_skips
+from pytest_ortrocm.launch.launch import Launch
+from pytest_ortrocm.model.result import Case, Problem
+from pytest_ortrocm.protocol.events import CaseDone, FoundCase, Verdict
+
+CAPTURE_BYTES = 2**15  # of each rank's stream, for a case that is an item of its own
+_NEVER_CALLED = Verdict(outcome="failed", message="pytest set it up, but reported no call of it")
+
+
+class CaseRun:
+    """One case that the ranks have been told to run. After ``wait``, the attributes say what came of it."""
+
+    def __init__(self, run: JobRun, launch: Launch, turn: Turn, entry: FoundCase, starts: Offsets) -> None:
+        self.case = Case(turn.name, "notrun", file=entry.file, line=entry.line)
+        self.problem: Problem | None = None
+        self.sound = False  # whether the ranks are fit for another case
+        self._run = run
+        self._launch = launch
+        self._turn = turn
+        self._entry = entry
+        self._partial_skips = entry.partial_skips or run.job.suite.partial_skips
+        self._step = Step(launch, "running this case", starts)
+        self._phases: dict[int, list[Verdict]] = {}  # by rank: those that did not simply pass
+        self._done: dict[int, CaseDone] = {}
+
+    @property
+    def ends(self) -> Offsets:
+        return {rank: done.log_sizes for rank, done in self._done.items()}
+
+    @property
+    def goes_on(self) -> bool:
+        return bool(self._done) and all(done.goes_on for done in self._done.values())
+
+    @property
+    def stop(self) -> str:
+        return next((done.stop for done in self._done.values() if done.stop), "")
+
+    @property
+    def interrupts(self) -> bool:
+        return any(done.interrupts for done in self._done.values())
+
+    @property
+    def memory_held(self) -> int | None:
+        return max((done.memory_held for done in self._done.values() if done.memory_held is not None), default=None)
+
+    def wait(self) -> None:
+        start = CLOCK.now()
+        own_limit = self._own_limit()
+        finished = self._step.wait(self._read, lambda: own_limit.sooner(self._run.limit()))
+        verdicts = self._verdicts(finished)
+        self.problem = judge(self.case, self._step, verdicts, finished=finished)
+        if finished:
+            self.case.duration = max(done.duration for done in self._done.values())
+        else:
+            self.case.duration = CLOCK.now() - start
+            if self.case.when == "teardown":
+                self.case.when = "call"  # the case as a whole did not finish
+        self._attach_reports()
+        # Ranks that took different paths may have left messages in flight, which a later case would receive.
+        in_step = len({(verdict.outcome, verdict.where) for verdict in verdicts.values()}) == 1
+        spoiled = any(done.spoiled for done in self._done.values())
+        fault = self._step.fault
+        self.sound = finished and in_step and not spoiled and not (fault and fault.spoils_context)
+
+    def _own_limit(self) -> Limit:
+        if self._turn.timeout:
+            return case_limit(self._turn.timeout, "timeout")
+        if self._entry.timeout is not None:
+            return case_limit(self._entry.timeout, "case_timeout")
+        return case_limit(self._run.job.suite.case_timeout, "case_timeout")
+
+    def _read(self) -> None:
+        for rank in self._launch.ranks:
+            while rank.inbox and rank.number not in self._done:
+                event = rank.inbox.popleft()
+                if isinstance(event, Verdict):
+                    self._phases.setdefault(rank.number, []).append(event)
+                    tell(self._step, rank.number, event, partial_skips=self._partial_skips)
+                elif isinstance(event, CaseDone):
+                    self._done[rank.number] = event
+                    self._step.done.add(rank.number)
+
+    def _verdicts(self, finished: bool) -> dict[int, Verdict]:
+        """Each rank's: its first failure, or else the first phase that did not simply pass."""
+        verdicts = {}
+        for rank in sorted(self._phases.keys() | self._done.keys()):
+            phases = self._phases.get(rank, [])
+            failed = [phase for phase in phases if phase.outcome == "failed"]
+            if phases:
+                verdicts[rank] = (failed or phases)[0]
+            elif self._done[rank].called:
+                verdicts[rank] = PASSED
+            else:
+                verdicts[rank] = _NEVER_CALLED
+                tell(self._step, rank, _NEVER_CALLED)
+        if finished and any(verdict.outcome == "xfailed" for verdict in verdicts.values()):
+            for rank, verdict in verdicts.items():
+                if verdict.unexpected_pass:  # a strict xfail is met if any rank fails
+                    verdicts[rank] = Verdict(outcome="xpassed")
+        return without_skips(verdicts) if self._partial_skips else verdicts
+
+    def _attach_reports(self) -> None:
+        case = self.case
+        in_order = [self._done[rank] for rank in sorted(self._done)]
+        case.properties = list(dict.fromkeys(pair for done in in_order for pair in done.properties))
+        case.warnings = list(dict.fromkeys(warning for done in in_order for warning in done.warnings))
+        case.peak_vram = max((done.peak_memory for done in in_order if done.peak_memory), default=None)
+        is_own_item = self._run.job.selection is None
+        if not (is_own_item or case.outcome == "failed"):
+            return
+        limit = CAPTURE_BYTES if is_own_item else TAIL_BYTES
+        case.sections = output_sections(self._launch, limit, self._step.starts, self.ends)
+        for title in dict.fromkeys(title for done in in_order for title, _ in done.sections):
+            texts = {rank: dict(done.sections).get(title, "") for rank, done in self._done.items()}
+            case.sections.append((title, label_by_rank(texts, len(self._launch.ranks))))

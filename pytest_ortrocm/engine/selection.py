@@ -1,0 +1,42 @@
+"""Which of the cases that a suite's ranks have found are to run."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from pytest_ortrocm.spec.exclusions import Exclusions
+
+
+@dataclass(frozen=True)
+class Selection:
+    suite: str
+    exclusions: Exclusions = field(default_factory=Exclusions)
+    archs: Collection[str] = ()
+    named: Sequence[str] = ()  # on the command line; none means all
+    deselected: tuple[str, ...] = ()  # the starts of names, from --deselect
+    passed_before: Collection[str] = ()  # --lf leaves these out
+    shard: int = 0
+    shards: int = 1
+
+    def wants(self, name: str) -> bool:
+        if name.startswith(self.deselected) or name in self.passed_before:
+            return False
+        return not self.named or any(selects(named, name) for named in self.named)
+
+    def positions(self, names: Sequence[str]) -> list[int]:
+        """Of this shard's cases among ``names``."""
+        wanted = [position for position, name in enumerate(names) if self.wants(name)]
+        if not wanted and self.passed_before:  # what failed last time is gone, so all run, as in pytest
+            wanted = [position for position, name in enumerate(names) if name in self.passed_before]
+        return wanted[self.shard :: self.shards]
+
+    def exclusion(self, name: str) -> str | None:
+        """Why the case is excluded, if it is."""
+        own_name = re.sub(r"^[^:\[]*\.py::", "", name)  # in a suite of several files, without the file
+        longer = {name, f"{self.suite}::{name}", f"{self.suite}::{own_name}"}
+        return self.exclusions.of_case(own_name, longer, self.archs)
+
+
+def selects(named: str, name: str) -> bool:
+    """As in pytest, a name also selects what is below it: a class's tests, or a test's parameters."""
+    return name == named or name.startswith((f"{named}::", f"{named}["))

@@ -1,0 +1,28 @@
+"""Running a program that has no cases."""
+
+from dataclasses import replace
+
+from pytest_ortrocm.engine import out_of_memory
+from pytest_ortrocm.engine.job_run import JobRun
+from pytest_ortrocm.engine.step import Limit, await_exit
+from pytest_ortrocm.protocol.orders import Program
+
+
+def run_program(run: JobRun, program: Program) -> None:
+    with run.launch(program) as launch:
+
+        def limit() -> Limit:
+            plain = run.limit()
+            if all(rank.finished for rank in launch.ranks):
+                return replace(plain, message=f"{plain.message}: the program had ended, and hung at exit")
+            return plain
+
+        problem = await_exit(launch, limit)
+        if not problem and run.wants_whole_gpus:
+            run.result.add_note(out_of_memory.BESIDE_OTHERS)
+        if problem and problem.out_of_memory:
+            within_budget = not out_of_memory.name_excess(problem, launch.spec.memory_cap, run.job.suite.vram)
+            if within_budget and run.lease.shared:
+                run.ask_for_another_lease(whole_gpus=True)
+                return
+        run.fail(problem)

@@ -1,0 +1,56 @@
+"""Acting on a module that the user's program may import, without importing it ourselves."""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+
+def when_imported(name: str, action: Callable[[ModuleType], None]) -> None:
+    """Call ``action`` with the module: now if it is loaded, and otherwise as soon as it has been."""
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _Finder(name, action))
+
+
+class _Finder:
+    """Lets the other finders find one module, and adds the action to its loader."""
+
+    def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
+        self._name = name
+        self._action = action
+        self._searching = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != self._name or self._searching:
+            return None
+        from importlib.util import find_spec
+
+        self._searching = True
+        try:
+            spec = find_spec(name)
+        finally:
+            self._searching = False
+        if spec and spec.loader:
+            self._add_action(spec.loader)
+        return spec
+
+    def _add_action(self, loader: Any) -> None:
+        execute = loader.exec_module
+
+        def execute_then_act(module: ModuleType) -> None:
+            __tracebackhide__ = True
+            loader.exec_module = execute  # one loader may serve many modules
+            execute(module)
+            if self in sys.meta_path:
+                sys.meta_path.remove(self)
+            self._action(module)
+
+        loader.exec_module = execute_then_act

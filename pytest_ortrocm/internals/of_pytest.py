@@ -1,0 +1,99 @@
+"""pytest's and pluggy's private names."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+from _pytest import junitxml, runner, skipping
+
+from pytest_ortrocm.internals import private
+
+if TYPE_CHECKING:
+    from pluggy import HookImpl
+
+    HookFilter = Callable[[str, Sequence[HookImpl], Mapping[str, Any]], Sequence[HookImpl]]
+
+
+def _get(owner: object, name: str) -> Any:
+    return private(owner, name, "pytest")
+
+
+def parse_known(config: pytest.Config, args: Sequence[str]) -> argparse.Namespace:
+    namespace: argparse.Namespace = _get(config, "_parser").parse_known_args(list(args))
+    return namespace
+
+
+def option_actions(config: pytest.Config) -> Mapping[str, argparse.Action]:
+    """Every option that this pytest knows by now, under each of its names."""
+    parser = _get(config, "_parser")
+    arguments = parser.optparser if pytest.version_tuple >= (9,) else _get(parser, "_getparser")()
+    actions: Mapping[str, argparse.Action] = private(arguments, "_option_string_actions", "Python")
+    return actions
+
+
+def option_groups(config: pytest.Config) -> dict[str, list[str]]:
+    """The destinations of the options in each group."""
+    groups = _get(_get(config, "_parser"), "_groups")
+    return {group.name: [option.dest for option in group.options] for group in groups}
+
+
+def run_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool:
+    """pytest's own protocol, and no plugin's."""
+    return bool(_get(runner, "pytest_runtest_protocol")(item, nextitem))
+
+
+def tear_down_for(session: pytest.Session, nextitem: pytest.Item | None) -> None:
+    """End the fixtures of earlier tests that the next item does not share."""
+    _get(session, "_setupstate").teardown_exact(nextitem)
+
+
+def held_back_by_marks(item: pytest.Item) -> str | None:
+    """Why pytest's own marks keep the item from running, if they do."""
+    evaluate_skip = _get(skipping, "evaluate_skip_marks")
+    evaluate_xfail = _get(skipping, "evaluate_xfail_marks")
+    try:
+        skip = evaluate_skip(item)
+        xfail = None if skip else evaluate_xfail(item)
+    except (Exception, pytest.fail.Exception):
+        return "its marks cannot be evaluated"  # pytest says why when it sets the item up
+    if skip:
+        return str(skip.reason)
+    if xfail and not xfail.run and not item.config.getoption("runxfail"):
+        return f"xfail: {xfail.reason}"
+    return None
+
+
+def filter_hook_calls(config: pytest.Config, names: frozenset[str], choose: HookFilter) -> None:
+    """Let ``choose`` pick the implementations for each call of these hooks, whoever makes the call."""
+    manager = config.pluginmanager
+    call = private(manager, "_inner_hookexec", "pluggy")
+
+    def filtered(name: str, implementations: Sequence[HookImpl], arguments: Mapping[str, Any], first: bool) -> Any:
+        __tracebackhide__ = True
+        if name in names:
+            implementations = choose(name, implementations, arguments)
+        return call(name, implementations, arguments, first)
+
+    manager._inner_hookexec = filtered  # type: ignore[assignment]
+
+
+def base_temp(config: pytest.Config) -> Path | None:
+    """The folder that holds ``tmp_path``; None under ``-p no:tmpdir``."""
+    if not config.pluginmanager.has_plugin("tmpdir"):
+        return None
+    return Path(_get(config, "_tmp_path_factory").getbasetemp())
+
+
+def junit_writer(config: pytest.Config) -> Any:
+    return config.stash.get(_get(junitxml, "xml_key"), None)
+
+
+def last_failed(config: pytest.Config) -> dict[str, bool]:
+    """The table that ``--lf`` will save, to change in place."""
+    plugin = config.pluginmanager.get_plugin("lfplugin")
+    table: dict[str, bool] = _get(plugin, "lastfailed") if plugin else {}
+    return table

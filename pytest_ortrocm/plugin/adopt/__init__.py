@@ -1,0 +1,1 @@
+"""``--rocm-adopt``: one file for each harness whose declarations we read."""

@@ -1,0 +1,57 @@
+"""Our items, as the plugin's parts know them."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import pytest
+
+from pytest_ortrocm.engine.events import CaseFinished
+from pytest_ortrocm.model.result import Case, Result
+from pytest_ortrocm.schedule.supply import Skip
+from pytest_ortrocm.spec.manifest import Manifest
+from pytest_ortrocm.spec.suite import Suite
+
+Verdict = Result | Skip
+
+
+@dataclass(eq=False)
+class Entry:
+    """One of our items. It is a whole suite, or else one case: a marked test, or under --rocm-cases a suite's.
+
+    Only pytest's thread uses it.
+    """
+
+    item: pytest.Item
+    suite: Suite  # marked tests with equal requirements share one
+    manifest: Manifest | None = None
+    key: str | None = None  # by which the ranks know the case; None for a whole suite
+    name: str = ""  # of the case in its suite
+    is_gate: bool = False
+    batch: Hashable = None  # equal for the cases that can share a launch; None for one that runs alone
+    timeout: float | None = None  # a marked test's own
+    named_cases: list[str] = field(default_factory=list)  # those of a whole suite that the command line names
+    gpus: int = 0  # once it has been admitted
+    arrived: Verdict | None = None  # and is yet to be reported
+    shown: Verdict | None = None  # is being reported
+    stops_session: CaseFinished | None = None  # a marked test after which its ranks' session stopped
+    counted_failures: int = 0  # that the engine has counted toward --maxfail, and pytest has not yet
+
+    @property
+    def is_suite(self) -> bool:
+        return self.key is None
+
+    @property
+    def hooks_run_in_ranks(self) -> bool:
+        """Whether a pytest in the ranks runs the project's set-up, call and teardown hooks."""
+        return self.suite.kind == "pytest"
+
+    @property
+    def own_case(self) -> Case | None:
+        """The one case that is being reported, if this is no whole suite."""
+        if self.is_suite or not isinstance(self.shown, Result) or not self.shown.cases:
+            return None
+        return self.shown.cases[0]
+
+
+# Plugins copy items, and a copy shares the stash. So this is only a pattern for ``Context.entries``.
+entry_key = pytest.StashKey[Entry]()

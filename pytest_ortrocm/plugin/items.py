@@ -1,0 +1,75 @@
+"""The nodes that a manifest adds to pytest's tree."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import pytest
+
+from pytest_ortrocm.internals.of_plugins import mark_as_repeated_in_ranks
+from pytest_ortrocm.protocol.events import FoundCase
+
+
+def _any_suite() -> None:
+    """Stands in for a test function."""
+
+
+def _pytest_suite() -> None:
+    """Stands in for a test function."""
+
+
+mark_as_repeated_in_ranks(_pytest_suite)
+
+
+class ManifestItem(pytest.Item):
+    """An item whose phases ``replay`` plays. Hooks often take every item for a function, so it has those attributes."""
+
+    cls = None
+    instance = None
+    module = ModuleType("suites")
+    fixturenames: tuple[str, ...] = ()
+
+    def __init__(self, *, kind: str, line: int, **options: Any) -> None:
+        super().__init__(**options)
+        self.line = line
+        self.originalname = self.name.partition("[")[0]
+        self.function = self.obj = _pytest_suite if kind == "pytest" else _any_suite
+        self.funcargs: dict[str, object] = {}
+
+    def _initrequest(self) -> None:
+        """Plugins that run an item again call this, as pytest does for functions."""
+
+    def runtest(self) -> None:
+        pass
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, self.line, self.nodeid.partition("::")[2]
+
+
+class SuiteItem(ManifestItem):
+    """A whole suite."""
+
+
+class CaseItem(ManifestItem):
+    """One case of a suite, under --rocm-cases."""
+
+    listed: FoundCase
+
+
+class _Collects:
+    find_children: Callable[[Any], Iterable[pytest.Item | pytest.Collector]]
+
+    def collect(self) -> Iterable[pytest.Item | pytest.Collector]:
+        return self.find_children(self)
+
+
+class ManifestFile(_Collects, pytest.File):
+    pass
+
+
+class SuiteCases(_Collects, pytest.Collector):
+    """A suite whose cases are items."""
+
+    def reportinfo(self) -> tuple[Path, None, str]:
+        return self.path, None, self.name

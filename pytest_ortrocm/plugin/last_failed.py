@@ -1,0 +1,65 @@
+"""``--lf`` for the cases inside a suite."""
+
+from collections.abc import Generator
+
+import pytest
+
+from pytest_ortrocm.internals import of_pytest
+from pytest_ortrocm.plugin.context import Context
+from pytest_ortrocm.plugin.facts import Facts, facts_on
+
+_CACHE_KEY = "ortrocm/passed-cases-v1"  # for each suite that failed: the cases that need not run again
+
+
+def _stored(config: pytest.Config) -> dict[str, list[str]]:
+    cache = getattr(config, "cache", None)
+    stored = cache.get(_CACHE_KEY, {}) if cache else {}
+    if not isinstance(stored, dict):
+        return {}
+    return {nodeid: list(map(str, names)) for nodeid, names in stored.items() if isinstance(names, list)}
+
+
+def cases_passed_before(config: pytest.Config, nodeid: str) -> frozenset[str]:
+    """The suite's cases that ``--lf`` leaves out. Any other runs, so also one that never ran or is new."""
+    if not config.getoption("lf", False) or nodeid not in of_pytest.last_failed(config):
+        return frozenset()
+    return frozenset(_stored(config).get(nodeid, ()))
+
+
+class LastFailed:
+    def __init__(self, context: Context) -> None:
+        self.config = context.config
+        self._updates: dict[str, set[str]] = {}
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None]:
+        facts = facts_on(report)
+        if not (facts and facts["has_cases"]):
+            return (yield)
+        failed = of_pytest.last_failed(self.config)
+        had_failed = report.nodeid in failed
+        self._update(report, facts, had_failed)
+        yield
+        if had_failed and facts["in_part"]:  # that some of its cases pass does not take a suite off the list
+            failed[report.nodeid] = True
+        return None
+
+    def _update(self, report: pytest.TestReport, facts: Facts, had_failed: bool) -> None:
+        ran_in_part = facts["in_part"] or self.config.getoption("lf", False)
+        passed = set(_stored(self.config).get(report.nodeid, ())) if had_failed and ran_in_part else set()
+        unfinished = {case["name"] for case in facts["cases"] if case["outcome"] in ("failed", "notrun")}
+        passed = (passed | {case["name"] for case in facts["cases"]}) - unfinished
+        # A gate, and a failure outside any case, can be put to the test only by the whole suite.
+        if facts["problems"] or facts["gates"]:
+            passed = set()
+        self._updates[report.nodeid] = passed if report.failed or (had_failed and facts["in_part"]) else set()
+
+    def pytest_sessionfinish(self) -> None:
+        cache = getattr(self.config, "cache", None)
+        if not (cache and self._updates):
+            return
+        before = _stored(self.config)
+        table = {**before, **{nodeid: sorted(names) for nodeid, names in self._updates.items()}}
+        table = {nodeid: names for nodeid, names in table.items() if names}
+        if table != before:
+            cache.set(_CACHE_KEY, table)

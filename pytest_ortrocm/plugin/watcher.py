@@ -1,0 +1,113 @@
+"""Waiting, at almost no cost, for the first sign that a project uses us."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections.abc import Generator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_ortrocm.plugin import options
+from pytest_ortrocm.rank.identity import Node, number_duplicates
+from pytest_ortrocm.rank.marks import DEFAULT_MARKER, parametrize_sizes
+from pytest_ortrocm.spec.search import find_manifests, is_manifest
+
+if TYPE_CHECKING:
+    from pytest_ortrocm.plugin.assembly import Parts
+
+# On a collector: all that it yielded, before anything was deselected.
+children_key = pytest.StashKey[list[Node]]()
+# On a collector that drew random numbers: the generator's state before it did.
+random_state_key = pytest.StashKey[tuple[Any, ...]]()
+
+
+class Watcher:
+    """Loads the rest of the plugin on seeing an option, a manifest, a test of ours, or an xdist worker's news."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+        self.marker: str = options.get(config, "marker") or DEFAULT_MARKER
+        self._parts: Parts | None = None
+        self._manifests: list[Path] = []
+
+    def look_around(self) -> None:
+        self.config.addinivalue_line(
+            "markers",
+            f"{self.marker}(gpus=1, launcher='direct', ...): run the test in ranks of its own, on leased GPUs "
+            "(pytest-ortrocm).",
+        )
+        self._manifests = self._nearby_manifests()
+        if self._manifests or options.any_given(self.config):
+            self._activate()
+
+    def _nearby_manifests(self) -> list[Path]:
+        """Those below the paths to collect, and in the folders above them. Their suites' files are not ours."""
+        config = self.config
+
+        def is_ignored(folder: Path) -> object:
+            return config.hook.pytest_ignore_collect(collection_path=folder, config=config)
+
+        starts = {(config.invocation_params.dir / arg.partition("::")[0]).absolute() for arg in config.args}
+        above = {folder for start in starts for folder in start.parents if folder.is_relative_to(config.rootpath)}
+        found = [path for start in sorted(starts) for path in find_manifests(start, is_ignored)]
+        return found + [path for folder in sorted(above) for path in find_manifests(folder, skip=lambda _: True)]
+
+    def _activate(self) -> Parts:
+        if self._parts is None:
+            # Go past pytest's assertion rewriter, which compiles our modules anew wherever it cannot cache them.
+            finders = list(sys.meta_path)
+            rewriter: object = self.config.pluginmanager.rewrite_hook
+            sys.meta_path[:] = [finder for finder in finders if finder is not rewriter]
+            try:
+                from pytest_ortrocm.plugin.assembly import assemble
+            finally:
+                sys.meta_path[:] = finders
+            self._parts = assemble(self.config, self.marker, self._manifests)
+        return self._parts
+
+    def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+        if is_manifest(file_path.name):
+            return self._activate().manifests.collector(file_path, parent)
+        return None
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        parametrize_sizes(metafunc, self.marker)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        random_state = random.getstate()
+        report = yield
+        if random.getstate() != random_state:
+            collector.stash[random_state_key] = random_state
+        number_duplicates(report.result)
+        collector.stash[children_key] = list(report.result)
+        items = [node for node in report.result if isinstance(node, pytest.Item)]
+        if self._may_be_ours(items):
+            self._activate().requirements.read_while_collecting(items, report)
+        return report
+
+    def _may_be_ours(self, items: list[pytest.Item]) -> bool:
+        if items and (self._parts or self.config.hook.pytest_rocm_requirements.get_hookimpls()):
+            return True
+        return any(item.get_closest_marker(self.marker) for item in items)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if self._may_be_ours(session.items):  # a conftest may have added marks by now
+            self._activate().requirements.read_selected(session.items)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None]:
+        # A worker's secrets are taken off its report before any other plugin can write them out.
+        secrets = () if hasattr(self.config, "workerinput") else vars(report).pop("rocm_secrets", ())
+        is_first_sign = hasattr(report, "rocm") and self._parts is None
+        yield
+        if secrets:
+            self._activate().context.secrets.learn(map(tuple, secrets))
+        if is_first_sign:
+            self._activate().catch_up(report)

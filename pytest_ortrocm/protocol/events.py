@@ -1,0 +1,154 @@
+"""What keepers, supervisors and ranks report. Each appends to a file of its own in the launch's control folder."""
+
+from __future__ import annotations
+
+from pytest_ortrocm.protocol.message import Message
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from pytest_ortrocm.model.result import Outcome
+
+
+# From a fork server.
+
+
+class Preloaded(Message):
+    refusal: str  # why its forks would not behave like cold ranks
+    read: dict[str, str]  # the watched variables that an import read, each with the module that did
+
+
+# From a keeper, after ``orders.Placed``.
+
+
+class NodeRefused(Message):
+    """A cluster's node cannot run the launch."""
+
+    reason: str
+    skip: bool
+    want: str | None
+
+
+class LauncherExited(Message):
+    status: int
+
+
+class KeeperFailed(Message):
+    traceback: str
+    errno: int | None
+
+
+class KeeperSignalled(Message):
+    """Somebody other than pytest told the keeper to end."""
+
+
+class ProcessesStuck(Message):
+    processes: list[str]
+
+
+class KeeperFinished(Message):
+    """Every process of the launch is gone."""
+
+
+# From a supervisor.
+
+
+class RankStarted(Message):
+    pass
+
+
+class RankExited(Message):
+    status: int  # negative for a signal
+    time: float
+
+
+# From a Python rank.
+
+
+class RankFailed(Message):
+    message: str
+    detail: str
+    where: str
+    time: float
+
+
+class RankFinished(Message):
+    """Its program came to its end."""
+
+    peak_memory: int | None = None
+
+
+class SlowImports(Message):
+    seconds: dict[str, float]
+
+
+class Remark(Message):
+    """Something for the summary, such as why a rank's children started cold."""
+
+    text: str
+
+
+class DebuggerWanted(Message):
+    """The rank prompts once ``grant`` exists."""
+
+    grant: str
+
+
+class DebuggerClosed(Message):
+    quit: bool
+
+
+# From a rank's pytest.
+
+
+class Verdict(Message):
+    """What one rank made of a case, or of one phase of it. A phase that simply passes is not reported."""
+
+    outcome: Outcome
+    message: str = ""
+    detail: str = ""
+    where: str = ""
+    when: str = "call"
+    error: str = ""  # the class of what was raised
+    unexpected_pass: bool = False  # it failed only because a strict xfail was not met
+    duration: float = 0.0
+    time: float = 0.0
+
+
+class Mark(Message):
+    name: str
+    args: tuple[object, ...]  # both empty unless all are plain data
+    kwargs: dict[str, object]
+
+
+class FoundCase(Message):
+    key: str  # the same in every process; see ``rank.identity``
+    name: str
+    file: str | None = None
+    line: int | None = None  # from 1
+    timeout: float | None = None  # from a marker; 0 turns the limit off
+    marked: bool = False  # it has our marker
+    partial_skips: bool = False
+    marks: tuple[Mark, ...] = ()
+    verdict: Verdict | None = None  # for a file or class that failed to collect, or skipped itself
+
+
+class Collected(Message):
+    cases: list[FoundCase]
+    shadowed: str | None  # why the preloaded modules are not those that the tests would import
+    log_sizes: tuple[int, int]  # of stdout and stderr
+    time: float
+
+
+class CaseDone(Message):
+    called: bool  # its call phase was reported
+    duration: float
+    log_sizes: tuple[int, int]
+    goes_on: bool  # the rank has not dropped the rest of its order
+    sections: tuple[tuple[str, str], ...] = ()
+    properties: tuple[tuple[str, object], ...] = ()
+    warnings: tuple[tuple[str, str, str, int], ...] = ()
+    stop: str = ""  # why the rank's session wants to stop
+    interrupts: bool = False  # and it would then count as interrupted, not as failed
+    spoiled: bool = False  # the rank cannot use its GPUs as it should any more
+    memory_held: int | None = None
+    peak_memory: int | None = None

@@ -1,0 +1,223 @@
+"""Running cases in a rank when the controller says so, and reporting each as it goes."""
+
+import os
+import sys
+import time
+import warnings
+from collections.abc import Generator, Iterator
+from contextlib import suppress
+
+import pytest
+
+from pytest_ortrocm.helpers import gpu_runtime, inspection
+from pytest_ortrocm.helpers.this_rank import Rank, clip
+from pytest_ortrocm.internals import of_pytest
+from pytest_ortrocm.protocol import channel, events
+from pytest_ortrocm.protocol.orders import PytestPlan, RunCases
+from pytest_ortrocm.rank.identity import key_of
+from pytest_ortrocm.rank.listing import Listing
+from pytest_ortrocm.rank.marks import merged_arguments, our_marks
+from pytest_ortrocm.rank.verdicts import verdict_of
+from pytest_ortrocm.spec.extensions import LAUNCHERS, ONE_PROCESS
+
+_MAX_WARNINGS = 100  # for each case
+_MAX_WARNING_TEXT = 4000
+_clock = time.perf_counter  # a test may replace it
+
+
+class _Progress:
+    """What has been seen of the running case."""
+
+    def __init__(self) -> None:
+        self.called = False
+        self.failed = False
+        self.misused = False  # the rank has left its lease, or cannot see it
+        self.unusual = False  # some phase did not simply pass
+        self.error = ""  # the class of what the current phase raised
+        self.last_report: pytest.TestReport | None = None
+        self.warnings: list[tuple[str, str, str, int]] = []
+
+
+class Cases:
+    """A rank's run loop. Waiting for each order keeps the ranks in step, so one case's collective never meets
+    another's."""
+
+    def __init__(self, rank: Rank, plan: PytestPlan, listing: Listing) -> None:
+        self.rank = rank
+        self.plan = plan
+        self.listing = listing
+        self.reported_failures: int | None = None  # pytest's count of failures, once all cases have been reported
+        self._progress = _Progress()
+        self._number = 0  # of the running case, in this launch
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        rank = self.rank
+        keys = [key_of(item) for item in session.items]
+        items = dict(zip(keys, session.items, strict=True))
+        shadowed = rank.preloaded.shadowed() if rank.preloaded else None
+        cases = self.listing.cases(session.items, keys)
+        rank.report(events.Collected(cases=cases, shadowed=shadowed, log_sizes=rank.log_sizes(), time=channel.now()))
+        for order in self._orders():
+            for key, following in zip(order.keys, [*order.keys[1:], order.following], strict=True):
+                # pytest would keep the fixtures of an item that follows itself, as a plugin's copy of it does.
+                nextitem = items.get(following) if following and following != key else None
+                if not self._run_case(items[key], nextitem):
+                    break
+        self.reported_failures = session.testsfailed
+        return True
+
+    def _orders(self) -> Iterator[RunCases]:
+        control = self.rank.plan.control
+        reader = channel.Reader(f"{control}/orders")
+        bell = channel.open_bell(f"{control}/bell-{self.rank.number}")
+        while True:
+            for order in reader.read():
+                if not isinstance(order, RunCases):
+                    return
+                yield order
+            if channel.readable([bell], self.rank.plan.poll):
+                channel.read_some(bell)
+
+    def _run_case(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
+        """Returns whether it simply passed."""
+        progress = self._progress = _Progress()
+        self._number += 1
+        inspection.case_started()
+        gpu_runtime.reset_peak_memory()
+        start = _clock()
+        item.config.hook.pytest_runtest_protocol(item=item, nextitem=nextitem)
+        if self.rank.is_fork:  # the test's own child came back here, and must not take the rank's next order
+            os._exit(1 if progress.failed else 0)
+        for stream in (sys.__stdout__, sys.__stderr__):
+            with suppress(AttributeError, ValueError, OSError):
+                stream.flush()  # type: ignore[union-attr]
+        misuse = self.rank.misuse(final=False)
+        if misuse:
+            progress.misused = True
+            self.rank.report(events.Verdict(outcome="failed", message=misuse, time=channel.now()))
+        done = self._summarise(item, _clock() - start)
+        self.rank.report(done)
+        return done.goes_on
+
+    def _summarise(self, item: pytest.Item, duration: float) -> events.CaseDone:
+        progress = self._progress
+        session = item.session
+        done = events.CaseDone(called=progress.called, duration=duration, log_sizes=self.rank.log_sizes(), goes_on=True)
+        report = progress.last_report
+        if report and report.sections:
+            done.sections = tuple((clip(title), clip(text)) for title, text in report.sections)
+        if report and report.user_properties:
+            done.properties = tuple((clip(str(name)), _plain(value)) for name, value in report.user_properties)
+        if progress.warnings:
+            done.warnings = tuple(progress.warnings)
+        if session.shouldfail or session.shouldstop:
+            done.stop = clip(str(session.shouldfail or session.shouldstop))
+            done.interrupts = not session.shouldfail
+        if progress.misused or self.rank.lease_check.needs_fresh_launch():
+            done.spoiled = True
+        elif progress.unusual or self._expects_gpu_error(item):
+            done.spoiled = gpu_runtime.context_is_spoiled()
+        done.memory_held = gpu_runtime.memory_held()
+        done.peak_memory = gpu_runtime.peak_memory()
+        done.goes_on = progress.called and not (progress.unusual or done.stop or done.spoiled)
+        return done
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
+        """pytest's own protocol, and no plugin's: a rank that reran a case would fall out of step."""
+        return of_pytest.run_protocol(item, nextitem)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        """Inside a manifest's suite the marker launches nothing, so the suite must provide what it asks for."""
+        if not (self.plan.base and our_marks(item, self.plan.marker)):
+            return
+        keys = merged_arguments(item, self.plan.marker)
+        gpus = keys.get("min_gpus", 1) if keys.get("gpus") == "all" else keys.get("gpus", 1)
+        one_process = LAUNCHERS.get(keys.get("launcher", "direct")) == ONE_PROCESS
+        wanted = {"gpus": gpus, "ranks": keys.get("ranks", 1 if one_process else gpus), "nodes": keys.get("nodes", 1)}
+        plan = self.rank.plan
+        for key, held in {"gpus": plan.gpus, "ranks": plan.ranks, "nodes": plan.nodes}.items():
+            if wanted[key] > held:
+                message = f"its {self.plan.marker} marker asks for {key}={wanted[key]}, but its suite has {held}"
+                pytest.fail(message, pytrace=False)
+
+    def _expects_gpu_error(self, item: pytest.Item) -> bool:
+        if self.rank.plan.expect_gpu_error:
+            return True
+        return bool(self.rank.gpus and merged_arguments(item, self.plan.marker).get("expect_gpu_error"))
+
+    def _finishing_gpu_work(self, item: pytest.Item) -> Generator[None]:
+        """A phase is not over until the work that it queued is, and an error of that work is the phase's own."""
+        __tracebackhide__ = True
+        yield
+        if self.rank.gpus and not (self._progress.failed or self.rank.is_fork or self._expects_gpu_error(item)):
+            gpu_runtime.finish_gpu_work()
+
+    @pytest.hookimpl(wrapper=True, trylast=True, specname="pytest_runtest_setup")
+    def pytest_runtest_setup_with_its_gpu_work(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
+        yield from self._finishing_gpu_work(item)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
+        yield from self._finishing_gpu_work(item)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
+        if self._progress.unusual:  # an expected failure may have spoiled the context
+            yield
+        else:
+            yield from self._finishing_gpu_work(item)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        self._progress.error = call.excinfo.typename if call.excinfo else ""
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        progress = self._progress
+        if hasattr(report, "context") and not report.failed:
+            return  # a subtest
+        progress.last_report = report
+        progress.called = progress.called or report.when == "call"
+        if report.passed and not hasattr(report, "wasxfail"):
+            return
+        verdict = verdict_of(report)
+        progress.unusual = True
+        if verdict.outcome == "failed":
+            progress.failed = True
+            verdict.error = progress.error
+            verdict.unexpected_pass = not progress.error and verdict.message.startswith("[XPASS(strict)]")
+        self.rank.report(verdict)
+
+    def pytest_exception_interact(self, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
+        if self.rank.plan.options.post_mortem and call.excinfo and call.when != "collect":
+            from pytest_ortrocm.helpers.debugger import post_mortem_if_first
+
+            post_mortem_if_first(self.rank, f"{self._number}-{call.when}", report.longreprtext, call.excinfo.tb)
+
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
+        # The controller cannot import the category, so it gets the nearest one that it has.
+        category = warning_message.category
+        known = next(base for base in category.__mro__ if base.__module__ in ("builtins", "pytest"))
+        text = str(warning_message.message)
+        if known is not category:
+            text = f"{category.__name__}: {text}"
+        file = clip(str(warning_message.filename))
+        warning = (known.__name__, clip(text, _MAX_WARNING_TEXT), file, int(warning_message.lineno))
+        noted = self._progress.warnings
+        if warning not in noted and len(noted) < _MAX_WARNINGS:
+            noted.append(warning)
+
+
+def _plain(value: object) -> object:
+    if value is None or type(value) in (bool, int, float):
+        return value
+    return clip(str(value))

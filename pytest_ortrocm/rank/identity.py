@@ -1,0 +1,35 @@
+"""Keys for pytest's nodes that are the same in the controller and in every rank.
+
+A node id will not do: outside the root directory it depends on the arguments, and two items may have the same one.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import pytest
+
+Node = pytest.Item | pytest.Collector
+_occurrence = pytest.StashKey[int]()
+_USUAL_COLLECTORS = (pytest.Module, pytest.Package, pytest.Dir)
+
+
+def number_duplicates(siblings: Sequence[Node]) -> None:
+    """Call this on what a collector yields, before anything reorders or drops it."""
+    if len({node.name for node in siblings}) == len(siblings):
+        return
+    seen: Counter[tuple[object, ...]] = Counter()
+    for node in siblings:
+        identity = (node.parent, node.name, type(node) if isinstance(node, pytest.File) else None)
+        node.stash.setdefault(_occurrence, seen[identity])
+        seen[identity] += 1
+
+
+def key_of(node: Node) -> str:
+    if isinstance(node, pytest.File | pytest.Directory) or not isinstance(node.parent, pytest.Collector):
+        key = str(node.path)
+        if type(node) not in _USUAL_COLLECTORS:  # a file's doctests and its tests have a collector each
+            key += f"<{type(node).__name__}>"
+    else:
+        key = f"{key_of(node.parent)}::{node.name}"
+    occurrence = node.stash.get(_occurrence, 0)
+    return f"{key}#{occurrence}" if occurrence else key

@@ -1,0 +1,86 @@
+"""Telling the controller what a rank's pytest has collected."""
+
+import os
+from collections.abc import Generator
+
+import pytest
+
+from pytest_ortrocm.helpers.this_rank import clip
+from pytest_ortrocm.protocol.events import FoundCase, Mark
+from pytest_ortrocm.protocol.orders import PytestPlan
+from pytest_ortrocm.rank.identity import Node, key_of, number_duplicates
+from pytest_ortrocm.rank.marks import marked_timeout, merged_arguments, our_marks, parametrize_sizes
+from pytest_ortrocm.rank.verdicts import verdict_of
+
+
+class Listing:
+    """The hooks of collection in a rank."""
+
+    def __init__(self, plan: PytestPlan) -> None:
+        self._plan = plan
+        self._uncollected: list[FoundCase] = []  # the files and classes that failed, or skipped themselves
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        parametrize_sizes(metafunc, self._plan.marker)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        number_duplicates(report.result)
+        return report
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_make_collect_report")
+    def pytest_make_collect_report_noting_trouble(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        if not report.passed:
+            found = FoundCase(key=key_of(collector), name=self._name(collector), verdict=verdict_of(report))
+            self._uncollected.append(found)
+        return report
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        """The project's hooks run here and not on the suite's item, so they must find its markers here."""
+        for name in self._plan.suite_markers:
+            item.add_marker(name)
+
+    def cases(self, items: list[pytest.Item], keys: list[str]) -> list[FoundCase]:
+        return [*map(self._describe, items, keys), *self._uncollected]
+
+    def _describe(self, item: pytest.Item, key: str) -> FoundCase:
+        found = FoundCase(key=key, name=self._name(item))
+        if our_marks(item, self._plan.marker):
+            found.marked = True
+        if not self._plan.base:
+            return found  # the controller has its own copy of a marked test
+        line = item.location[1]
+        found.file = str(item.path)
+        found.line = None if line is None else line + 1
+        found.timeout = marked_timeout(item)
+        found.partial_skips = bool(merged_arguments(item, self._plan.marker).get("partial_skips"))
+        if self._plan.list_marks:
+            found.marks = tuple(map(_plain_mark, item.iter_markers()))
+        return found
+
+    def _name(self, node: Node) -> str:
+        """A suite's case goes by what is below the suite's own path."""
+        base = self._plan.base
+        inside = node.nodeid.partition("::")[2]
+        if not base or str(node.path) == base:
+            return clip(inside or node.path.name)
+        file = os.path.relpath(node.path, base if os.path.isdir(base) else os.path.dirname(base))
+        return clip(f"{file}::{inside}" if inside else file)
+
+
+def _plain_mark(mark: pytest.Mark) -> Mark:
+    if mark.name != "parametrize" and _is_plain(mark.args) and _is_plain(list(mark.kwargs.values())):
+        return Mark(name=mark.name, args=tuple(mark.args), kwargs=dict(mark.kwargs))
+    return Mark(name=mark.name, args=(), kwargs={})
+
+
+def _is_plain(value: object) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))  # type: ignore[call-overload]
+    return value is None or type(value) in (bool, int, float, str)

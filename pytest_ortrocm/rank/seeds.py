@@ -1,0 +1,47 @@
+"""Making every rank draw the same tests, while what a test draws still differs between ranks."""
+
+import random
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from pytest_ortrocm.helpers.this_rank import Rank
+from pytest_ortrocm.internals import of_plugins
+from pytest_ortrocm.protocol.orders import PytestPlan
+from pytest_ortrocm.rank.identity import key_of
+
+
+class Seeds:
+    """Seeds ``random`` from the moment that it is made until collection has ended."""
+
+    def __init__(self, rank: Rank, plan: PytestPlan) -> None:
+        self._plan = plan
+        self._has_peers = rank.plan.ranks > 1
+        self._seeded_by_user = bool(rank.preloaded and rank.preloaded.seeded_random)
+        self._seed = random.seed
+        if not self._seeded_by_user:
+            random.seed(plan.seed)
+        random.seed = self._noting_seed
+
+    def _noting_seed(self, a: Any = None, version: int = 2) -> None:
+        self._seeded_by_user = a is not None
+        self._seed(a, version)
+
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        """Where the controller drew while it collected, draw the same."""
+        state = self._plan.random_states.get(key_of(collector)) if self._plan.random_states else None
+        if state:
+            random.setstate(state)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection(self) -> Generator[None, object, object]:
+        try:
+            return (yield)
+        finally:
+            if random.seed == self._noting_seed:
+                random.seed = self._seed
+            if not self._seeded_by_user:
+                self._seed()
+            if self._has_peers:
+                of_plugins.seed_hypothesis(self._plan.seed)

@@ -8,6 +8,7 @@ import pytest
 pytest.register_assert_rewrite("harness")
 
 from harness import Project  # noqa: E402
+from real_gpu import MACHINE  # noqa: E402
 
 from pytest_ortrocm.spec.suite import MASKS  # noqa: E402
 
@@ -34,3 +35,11 @@ def project(pytester, monkeypatch):
     finally:
         project.end_survivors()
         shutil.rmtree(private, ignore_errors=True)
+
+
+@pytest.fixture
+def real_machine(project):
+    """Let the project see this machine's own GPUs."""
+    project.setenv("ORTROCM_SYSROOT", "/")
+    for mask in MACHINE.masks:
+        project.setenv(mask.variable, mask.value)

@@ -283,6 +283,15 @@ class Project:
     def set_gpu_state(self, index, **state):
         write_gpu_state(self.private / "root", index, **state)
 
+    def report(self):
+        """What ``--rocm-report=r`` wrote."""
+        return json.loads((self.path / "r/report.json").read_text())
+
+    def launches(self):
+        """Those in that report, each once, in the order of their start."""
+        by_folder = {launch["logs"]: launch for item in self.report()["items"] for launch in item["launches"]}
+        return sorted(by_folder.values(), key=lambda launch: launch["start"])
+
     def marked(self, name):
         path = self.path / f"{name}.mark"
         return json.loads(path.read_text()) if path.exists() else None

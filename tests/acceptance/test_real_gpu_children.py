@@ -1,14 +1,9 @@
 """Warm children on a real GPU. These run wherever there is one that torch can use, and need it to be idle."""
 
-import os
-
-import pytest
 from harness import need_modules
+from real_gpu import needs_real_gpu
 
-from pytest_ortrocm.devices.inventory import discover
-
-MACHINE = discover(os.environ)
-pytestmark = [pytest.mark.skipif(not MACHINE.visible, reason="needs a real GPU"), pytest.mark.xdist_group("gpu")]
+pytestmark = needs_real_gpu
 
 COMMON = """
 import os, pytest, torch, library
@@ -73,9 +68,6 @@ class TestHarness(common_distributed.MultiProcessTestCase):
 
 
 def outcomes(project, tests, preload):
-    project.setenv("ORTROCM_SYSROOT", "/")
-    for mask in MACHINE.masks:
-        project.setenv(mask.variable, mask.value)
     project.write("library.py", "import os\nIMPORTED_BY = os.getpid()")
     project.write("test_it.py", COMMON + tests)
     run = project.run("-o", f"rocm_preload=library {preload}")

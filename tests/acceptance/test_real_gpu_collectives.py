@@ -1,14 +1,10 @@
 """The verdict on real NCCL or RCCL, with three ranks folded onto the GPUs that there are."""
 
-import os
 import re
 
-import pytest
+from real_gpu import needs_real_gpu
 
-from pytest_ortrocm.devices.inventory import discover
-
-MACHINE = discover(os.environ)
-pytestmark = [pytest.mark.skipif(not MACHINE.visible, reason="needs a real GPU"), pytest.mark.xdist_group("gpu")]
+pytestmark = needs_real_gpu
 
 PRELUDE = """
 import pytest, torch, torch.distributed as dist
@@ -88,13 +84,6 @@ def test_join(ones, device):
             model(ones(8, 4)).mean().backward()
     torch.cuda.synchronize()
 """
-
-
-@pytest.fixture(autouse=True)
-def real_machine(project):
-    project.setenv("ORTROCM_SYSROOT", "/")
-    for mask in MACHINE.masks:
-        project.setenv(mask.variable, mask.value)
 
 
 def test_each_bug_ends_early_and_names_its_call(project):

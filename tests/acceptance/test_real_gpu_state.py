@@ -7,19 +7,17 @@ from contextlib import closing
 
 import pytest
 from harness import need_modules, wait_for
+from real_gpu import MACHINE, needs_real_gpu
 
-from pytest_ortrocm.devices.inventory import discover
 from pytest_ortrocm.devices.masks import narrowed
 from pytest_ortrocm.devices.state import GpuMonitor
 
-MACHINE = discover(os.environ)
-pytestmark = [pytest.mark.skipif(not MACHINE.visible, reason="needs a real GPU"), pytest.mark.xdist_group("gpu")]
+pytestmark = needs_real_gpu
 
 
 def test_a_foreign_holder_is_measured_and_named(project):
     need_modules("torch")
     gpu = MACHINE.visible[0]
-    project.setenv("ORTROCM_SYSROOT", "")
     project.code(
         "hog.py",
         """

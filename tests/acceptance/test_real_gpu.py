@@ -193,7 +193,7 @@ def test_a_test_over_its_budget_fails_while_its_neighbours_pass(project):
     )
     run = project.run("--rocm-gpus=1", "--rocm-jobs=3", "-v")
     assert run.outcomes == {"test_takes[0.5]": "passed", "test_takes[1.5]": "passed", "test_takes[3]": "failed"}
-    assert "over its budget: it needed 3.0 GiB or more, and has vram = 2.0 GiB" in run.message("test_takes[3]")
+    assert "over its budget: it needed 3 GiB or more, and has vram = 2 GiB" in run.message("test_takes[3]")
 
 
 DDP = """

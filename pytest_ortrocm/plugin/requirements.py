@@ -8,10 +8,12 @@ from typing import Any
 import pytest
 
 from pytest_ortrocm.errors import InputError
+from pytest_ortrocm.plugin.adopt.machine import widest_lease_key
 from pytest_ortrocm.plugin.context import Context, marker_name
 from pytest_ortrocm.plugin.entries import Entry, entry_key
 from pytest_ortrocm.rank.identity import key_of
 from pytest_ortrocm.rank.marks import our_marks
+from pytest_ortrocm.schedule.supply import Skip, Supply
 from pytest_ortrocm.spec import fields
 from pytest_ortrocm.spec.suite import AUTOMATIC_MARKERS, REQUIREMENT_KEYS, Suite, make_suite, module_name
 
@@ -44,6 +46,8 @@ class Requirements:
             with fields.at("--rocm-default"):
                 self._default = _parse_keys(context.option("default"))
                 self._merge([self._default])
+        if context.option("adopt"):
+            config.stash[widest_lease_key] = _widest_lease(context.supply)
         for name in AUTOMATIC_MARKERS:
             context.register_marker(name)
 
@@ -152,6 +156,13 @@ class Requirements:
                 f"'run on a leased GPU', as on {item.nodeid}. Give ours another name with the ini key rocm_marker "
                 f"(rocm_marker = gpu_lease), or confirm it with rocm_marker = {marker}"
             )
+
+
+def _widest_lease(supply: Supply) -> int:
+    try:
+        return supply.place(Suite("", "pytest", (), gpus="all")).gpus
+    except Skip:
+        return 0
 
 
 def _parse_keys(text: str) -> dict[str, Any]:

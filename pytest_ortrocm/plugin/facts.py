@@ -22,6 +22,7 @@ class Facts(TypedDict):
     gpus: int
     ranks: int
     want: str | None
+    skipped_by_us: bool  # as for an exclusion, and not by the test, its marks or a hook
     repeat: str
     file: str
     line: int | None
@@ -58,6 +59,7 @@ def facts_of(entry: Entry, result: Result | None, repeat: str = "") -> Facts:
         gpus=gpus,
         ranks=suite.ranks_on(gpus),
         want=entry.shown.want if isinstance(entry.shown, Skip) else None,
+        skipped_by_us=isinstance(entry.shown, Skip) or bool(entry.own_case and entry.own_case.excluded),
         repeat=repeat,
         file=file,
         line=None if line is None else line + 1,

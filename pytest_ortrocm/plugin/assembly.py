@@ -19,6 +19,7 @@ from pytest_ortrocm.plugin.replay import Replay
 from pytest_ortrocm.plugin.requirements import Requirements
 from pytest_ortrocm.plugin.running import Running
 from pytest_ortrocm.plugin.shards import Shards
+from pytest_ortrocm.plugin.strictness import Strictness
 from pytest_ortrocm.plugin.terminal import Terminal
 from pytest_ortrocm.plugin.workers import Controller, Turnstile
 
@@ -52,7 +53,7 @@ def assemble(config: pytest.Config, marker: str, manifest_paths: list[Path]) -> 
     if not context.is_worker:
         records = Records(context)
         parts.readers_of_reports = [records, Terminal(context, records), JUnit(context), Controller(context)]
-        plugins += [*parts.readers_of_reports, LastFailed(context), Publishing(context, records)]
+        plugins += [*parts.readers_of_reports, LastFailed(context), Strictness(context), Publishing(context, records)]
     for plugin in plugins:
         config.pluginmanager.register(plugin, f"ortrocm-{type(plugin).__name__.lower()}")
     return parts

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
-from pytest_ortrocm.clock import CLOCK, TICK
+from pytest_ortrocm.clock import TICK
 from pytest_ortrocm.engine import events
 from pytest_ortrocm.engine.engine import Engine
 from pytest_ortrocm.engine.job import Admitted, Job
+from pytest_ortrocm.launch.terminal import lent
 from pytest_ortrocm.plugin.batches import Batch, Delivery, deal_out
 from pytest_ortrocm.plugin.context import Context
 from pytest_ortrocm.plugin.entries import Entry, Verdict
@@ -223,10 +224,10 @@ class Dispatch:
             self.ready.append(entry)
 
     def _lend_terminal(self, prompt: events.Prompt) -> None:
-        """Nothing else is shown, and no time-out runs, until the rank's debugger has gone on."""
+        """Nothing else is shown until the rank's debugger has gone on."""
         if prompt.closed.is_set() or self.closed or self.quit_debugger:
             return
-        with CLOCK.paused():
+        with lent(self.context.settings.options.terminal):
             self.live.introduce(prompt)
             Path(prompt.grant).touch()
             while not (prompt.closed.wait(TICK) or self.interrupted):

@@ -19,7 +19,7 @@ from pytest_ortrocm.schedule.memory import LocalSupply
 from pytest_ortrocm.words import first_line
 
 Json = dict[str, Any]
-_INTERNAL_FACTS = ("suite", "has_cases", "gates", "in_part")
+_INTERNAL_FACTS = ("suite", "has_cases", "gates", "in_part", "skipped_by_us")
 
 
 class Publishing:

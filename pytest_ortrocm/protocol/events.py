@@ -91,10 +91,13 @@ class DebuggerWanted(Message):
     """The rank prompts once ``grant`` exists."""
 
     grant: str
+    pid: int = 0  # the rank, or a process below it
+    rank: int = 0  # as the user knows that process: it may be one of the ranks that a test starts itself
 
 
 class DebuggerClosed(Message):
     quit: bool
+    pid: int = 0
 
 
 # From a rank's pytest.

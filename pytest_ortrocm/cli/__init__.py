@@ -11,14 +11,15 @@ from pytest_ortrocm.errors import InputError
 COMMANDS = {
     "doctor": "check the GPUs, launchers and libraries of this machine",
     "plan": "show what pytest would launch or skip, without running anything",
+    "watch": "run the tests, and again whenever a file is saved",
     "exec": "run one command on leased GPUs",
     "init": "write a starter manifest, or the bundled suites, into a project",
     "fetch": "download the test data that manifests name",
     "compare": "check a loss curve or a throughput against its baseline",
     "submit": "run a job on an OpenPAI cluster",
 }
-# These hand the options that they do not know to pytest, as ``args.pytest_args``.
-TAKE_PYTEST_ARGS = ("plan",)
+# These hand their options to pytest, as ``args.pytest_args``.
+TAKE_PYTEST_ARGS = ("plan", "watch")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,8 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     if words and words[0] in TAKE_PYTEST_ARGS:
-        args, unknown = parser.parse_known_args(words)
-        args.pytest_args = unknown
+        args, _ = parser.parse_known_args(words)
+        args.pytest_args = words[1:]
     else:
         args = parser.parse_args(words)
     try:

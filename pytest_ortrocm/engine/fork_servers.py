@@ -2,21 +2,28 @@
 
 import itertools
 import logging
+import shutil
+import socket
+import tempfile
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pytest_ortrocm.clock import CLOCK
 from pytest_ortrocm.devices.amdsmi import cold_hint
+from pytest_ortrocm.devices.gpu import Gpu
 from pytest_ortrocm.engine.settings import Settings
 from pytest_ortrocm.engine.step import Limit, await_exit
 from pytest_ortrocm.helpers.program import search_folder
+from pytest_ortrocm.helpers.sources import Signature, first_change
 from pytest_ortrocm.launch.fork_server import ForkServer, ForkServerUnfit
 from pytest_ortrocm.launch.launch import Launch, LaunchSpec
 from pytest_ortrocm.launch.launchers import LAUNCHERS
-from pytest_ortrocm.launch.site import confined
+from pytest_ortrocm.launch.site import confined, temp_base
 from pytest_ortrocm.protocol.orders import Preload, Program
+from pytest_ortrocm.protocol.warmth import KeptServer, TrackedPreload, TrackedPreloaded
 from pytest_ortrocm.spec.suite import MASKS
 
 TRIAL_LIMIT = 45.0
@@ -34,6 +41,7 @@ _FROM_LAUNCHERS = (
 )
 # For these, never.
 _PER_LAUNCH = ("MASTER_ADDR", "MASTER_PORT", "ORTROCM_DEVICES", "ORTROCM_OUTPUT_DIR")
+_WATCHED = (*MASKS, *_LONE_RANK, *_FROM_LAUNCHERS, *_PER_LAUNCH)
 
 log = logging.getLogger(__name__)
 
@@ -69,8 +77,84 @@ class _Slot:
 
     lock: threading.Lock = field(default_factory=threading.Lock)
     server: ForkServer | None = None
+    checked: bool = False  # the imports are done, and a trial fork has worked
     env: dict[str, str] = field(default_factory=dict)  # what the imports saw
     read: dict[str, str] = field(default_factory=dict)  # see ``events.Preloaded``
+    sources: dict[str, Signature] = field(default_factory=dict)
+    own_folder: str = ""  # the temp folder of a server that may outlive the run
+
+    def start(self, recipe: Recipe, gpus: Sequence[Gpu], folder: Path, preload: Preload) -> ForkServer:
+        folder.mkdir(exist_ok=True)
+        env = dict(recipe.env)
+        if STOCK.outlives_runs and isinstance(preload, TrackedPreload):
+            self.own_folder = tempfile.mkdtemp(prefix="ortrocm-parent-", dir=temp_base(env))
+            preload = preload.replace(own_folder=self.own_folder)
+        self.env = confined(env, recipe.backend, gpus)
+        self.env |= {"ORTROCM_BACKEND": recipe.backend, "TMPDIR": self.own_folder or str(folder)}
+        self.env["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # torch then counts GPUs without starting the runtime
+        if recipe.has_rank_variables:
+            self.env |= _LONE_RANK
+        self.server = ForkServer.start(self.env, folder / "parent.log", recipe.cwd, preload)
+        return self.server
+
+    def close(self, patience: float) -> None:
+        if self.server:
+            self.server.close(patience)
+        if self.own_folder and not self.checked:  # a server that is ended during an import cannot remove it
+            shutil.rmtree(self.own_folder, ignore_errors=True)
+        self.server = None
+        self.checked = False
+
+
+class Stock:
+    """The warm servers that this process has outside any engine.
+
+    They were started while pytest collected, or under ``ortrocm watch`` they come from an earlier run. Only pytest's
+    thread uses it.
+    """
+
+    def __init__(self) -> None:
+        self.outlives_runs = False
+        self.slots: dict[Recipe, _Slot] = {}
+
+    def start_early(self, recipe: Recipe, folder: Path) -> None:
+        """Begin the imports without a lease, and so with every GPU masked. ``recipe.gpus`` is 0."""
+        if not any(replace(other, gpus=0) == recipe for other in self.slots):
+            self.slots[recipe] = _Slot()
+            preload = TrackedPreload(modules=list(recipe.modules), path=recipe.path, watch=_WATCHED)
+            self.slots[recipe].start(recipe, (), folder, preload)
+
+    def drop_unchecked(self) -> None:
+        for recipe, slot in list(self.slots.items()):
+            if not slot.checked:
+                self.slots.pop(recipe).close(patience=0)
+
+    def take_over(self, servers: Sequence[KeptServer], links: Sequence[int]) -> None:
+        self.outlives_runs = True
+        for kept, link in zip(servers, links, strict=True):
+            server = ForkServer(socket.socket(fileno=link), kept.pid, warm=True)
+            slot = _Slot(server=server, checked=True, env=kept.env, read=kept.read, sources=kept.sources)
+            if server.alive:
+                self.slots[Recipe(**kept.recipe)] = slot  # type: ignore[arg-type]
+            else:
+                slot.close(patience=0)
+
+    def hand_over(self) -> tuple[list[KeptServer], list[int]]:
+        self.drop_unchecked()
+        servers = []
+        links = []
+        for recipe, slot in self.slots.items():
+            if slot.server and slot.server.alive:
+                pid = slot.server.pid
+                servers.append(
+                    KeptServer(pid=pid, recipe=vars(recipe), env=slot.env, read=slot.read, sources=slot.sources)
+                )
+                links.append(slot.server.detach())
+        self.slots.clear()
+        return servers, links
+
+
+STOCK = Stock()
 
 
 class ForkServers:
@@ -82,6 +166,10 @@ class ForkServers:
         self._lock = threading.Lock()
         self._bare: ForkServer | None = None
         self._slots: dict[Recipe, _Slot] = {}  # the most recently used comes last
+        if not settings.options.coverage:  # which must measure the imports in each run
+            self._slots = STOCK.slots
+            STOCK.slots = {}
+        self._keeps_servers = STOCK.outlives_runs and not settings.options.coverage
         self._refusals: dict[Recipe, str] = {}  # by recipe without its GPU count
         self._trying: dict[Recipe, threading.Lock] = {}  # the same; held until a recipe has first been tried
         self._numbers = itertools.count(1)
@@ -95,7 +183,7 @@ class ForkServers:
     def _bare_server(self) -> ForkServer:
         with self._lock:
             if self._bare is None or not self._bare.alive:
-                self._bare = ForkServer(self._settings.environ, self._folder / "parent.log")
+                self._bare = ForkServer.start(self._settings.environ, self._folder / "parent.log")
             return self._bare
 
     def start_warm(self, launch: Launch) -> None:
@@ -104,7 +192,7 @@ class ForkServers:
         slot = self._slot(recipe)
         with slot.lock:
             warm_up_seconds = 0.0
-            if not slot.server:
+            if not slot.checked:
                 since = time.monotonic()
                 self._warm_up_unless_refused(slot, recipe, launch)
                 warm_up_seconds = time.monotonic() - since
@@ -115,10 +203,10 @@ class ForkServers:
 
     def _slot(self, recipe: Recipe) -> _Slot:
         with self._lock:
-            slot = self._slots.pop(recipe, _Slot())
+            slot = self._slots.pop(recipe, None) or self._slots.pop(replace(recipe, gpus=0), None) or _Slot()
             spare = [other for other, old in self._slots.items() if old.server and not old.lock.locked()]
             for other in spare[: 1 - MAX_WARM_SERVERS]:
-                _close(self._slots.pop(other), patience=0)
+                self._slots.pop(other).close(patience=0)
             self._slots[recipe] = slot
             return slot
 
@@ -134,40 +222,60 @@ class ForkServers:
             try:
                 self._warm_up(slot, recipe, launch, folder)
             except ForkServerUnfit as refusal:
-                _close(slot, patience=0)
+                slot.close(patience=0)
                 self._refusals[any_count] = f"{refusal} (see {folder})"
                 raise ForkServerUnfit(self._refusals[any_count]) from None
 
     def _warm_up(self, slot: _Slot, recipe: Recipe, launch: Launch, folder: Path) -> None:
         """This runs under the lease of the launch that first needs the server, which sees no other GPU."""
         spec = _seen_by_a_rank(launch.spec)
-        log.debug("%s: preloading %s, with logs in %s", spec.label, ", ".join(recipe.modules), folder)
-        folder.mkdir()
-        env = confined(spec.env, spec.backend, spec.gpus)
-        env |= {"ORTROCM_BACKEND": spec.backend, "TMPDIR": str(folder)}
-        env["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # torch then counts GPUs without starting the runtime
-        if recipe.has_rank_variables:
-            env |= _LONE_RANK
-        slot.env = env
-        watch = (*MASKS, *_LONE_RANK, *_FROM_LAUNCHERS, *_PER_LAUNCH)
-        preload = Preload(modules=list(recipe.modules), path=recipe.path, watch=watch, coverage=spec.options.coverage)
         timeout = spec.suite.timeout or spec.suite.case_timeout or _MOST_PRELOAD_LIMIT
-        slot.server = ForkServer(env, folder / "parent.log", recipe.cwd, preload)
         limit = min(max(timeout, _LEAST_PRELOAD_LIMIT), _MOST_PRELOAD_LIMIT)
-        slot.read = slot.server.await_preload(limit, launch.cancelled)
-        _try_a_fork(slot.server, launch, folder / "trial")
+        if slot.server and _early_start_serves(slot, launch, limit, folder / "early-trial"):
+            return
+        slot.close(patience=0)
+        log.debug("%s: preloading %s, with logs in %s", spec.label, ", ".join(recipe.modules), folder)
+        kind = TrackedPreload if self._keeps_servers else Preload
+        preload = kind(modules=list(recipe.modules), path=recipe.path, watch=_WATCHED, coverage=spec.options.coverage)
+        server = slot.start(recipe, spec.gpus, folder, preload)
+        _check(slot, server.await_preload(limit, launch.cancelled), launch, folder / "trial")
 
     def close(self) -> None:
         """After a keeper was killed, this also waits while its server ends that launch's processes."""
         patience = self._settings.options.grace + 2
-        for slot in [*self._slots.values(), _Slot(server=self._bare)]:
-            _close(slot, patience)
+        for recipe, slot in self._slots.items():
+            if self._keeps_servers and slot.checked:
+                STOCK.slots[recipe] = slot
+            else:
+                slot.close(patience)
+        if self._bare:
+            self._bare.close(patience)
 
 
-def _close(slot: _Slot, patience: float) -> None:
-    if slot.server:
-        slot.server.close(patience)
-        slot.server = None
+def _early_start_serves(slot: _Slot, launch: Launch, limit: float, folder: Path) -> bool:
+    """Whether imports that were made during collection, and without GPUs, are as good as those under a lease."""
+    assert slot.server
+    answer = slot.server.await_preload(limit, launch.cancelled)
+    if first_change(answer.sources) or (answer.looked_for_gpus and launch.spec.backend != "cpu"):
+        return False
+    try:
+        _check(slot, answer, launch, folder)
+    except ForkServerUnfit:
+        if launch.outlived or launch.cancelled.is_set():
+            raise
+        return False
+    return True
+
+
+def _check(slot: _Slot, answer: TrackedPreloaded, launch: Launch, folder: Path) -> None:
+    """Raises ``ForkServerUnfit`` unless the server that gave this answer may be used."""
+    if answer.refusal:
+        raise ForkServerUnfit(answer.refusal)
+    assert slot.server
+    _try_a_fork(slot.server, launch, folder)
+    slot.read = answer.read
+    slot.sources = answer.sources
+    slot.checked = True
 
 
 def _check_reads(slot: _Slot, spec: LaunchSpec) -> None:

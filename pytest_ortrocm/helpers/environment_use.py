@@ -16,6 +16,7 @@ from typing import Any
 
 # torch reads the masks only to count GPUs, and a warm parent serves leases of one size.
 _COUNTS_GPUS = "torch.cuda"
+_MASKS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 _ENVIRON_METHODS = ("os", "collections.abc", "_collections_abc", __name__)
 
 
@@ -52,6 +53,7 @@ class EnvironmentUse:
         self.read: dict[str, str] = {}  # each variable that was read, and the first module that did
         self.written: dict[str, str] = {}  # each variable that was set or removed, and the first module that did
         self.prefixes: dict[str, str] = {}  # what listed names were tested to start with, and the module that did
+        self._counted_gpus = False
         self._copies: list[_Copy] = []
         self._listed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # values, by their id
         self._first: dict[str, str] = {}
@@ -63,6 +65,11 @@ class EnvironmentUse:
             if name.startswith(prefix):
                 return module
         return self.read.get(name)
+
+    @property
+    def read_a_mask(self) -> bool:
+        """Whether an import looked at the visible GPUs, if only to count them."""
+        return self._counted_gpus or any(self.reader_of(name) for name in _MASKS)
 
     def repeat_changes(self) -> None:
         """Set and remove the variables that the imports did."""
@@ -160,7 +167,9 @@ class EnvironmentUse:
         return Watched
 
     def _note_read(self, name: str) -> None:
-        if not (name.endswith("_VISIBLE_DEVICES") and _caller() == _COUNTS_GPUS):
+        if name in _MASKS and _caller() == _COUNTS_GPUS:
+            self._counted_gpus = True
+        else:
             self.read.setdefault(name, _importing())
 
     def _find_copies(self) -> None:

@@ -10,14 +10,14 @@ import os
 import signal
 import stat
 import time
-import traceback
 from typing import TYPE_CHECKING, NoReturn
 
 from pytest_ortrocm.helpers import processes
 from pytest_ortrocm.helpers.keeper import Keeper
 from pytest_ortrocm.helpers.leftovers import remove_folders
-from pytest_ortrocm.protocol import channel, events
+from pytest_ortrocm.protocol import channel
 from pytest_ortrocm.protocol.orders import KeeperOrders, Preload
+from pytest_ortrocm.protocol.warmth import TrackedPreload
 
 if TYPE_CHECKING:
     from pytest_ortrocm.helpers.preload import Preloaded
@@ -30,33 +30,31 @@ def main(descriptor: str) -> NoReturn:
     os.set_inheritable(link, False)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     request, _ = channel.receive(link, Preload)
+    own_folder = request.own_folder if isinstance(request, TrackedPreload) else ""
     preloaded = _preload(link, request) if request.modules else None
-    ForkServer(link, preloaded).serve()
+    if preloaded or not request.modules:
+        ForkServer(link, preloaded).serve()
+    if own_folder:
+        remove_folders([own_folder])
+    os.killpg(0, signal.SIGKILL)  # also ends whatever an import started; keepers have left this process group
+    raise SystemExit
 
 
-def _preload(link: int, request: Preload) -> Preloaded:
-    from pytest_ortrocm.helpers.preload import Preloaded
+def _preload(link: int, request: Preload) -> Preloaded | None:
+    from pytest_ortrocm.helpers.preload import answer_preload
 
     # While an import runs, nothing reads the link. So have the kernel end us (SIGIO) if pytest goes away.
     fcntl.fcntl(link, fcntl.F_SETOWN, -os.getpgid(0))
     fcntl.fcntl(link, fcntl.F_SETFL, os.O_ASYNC)
-    try:
-        preloaded = Preloaded(request.modules, request.path, request.watch, request.coverage)
-        answer = events.Preloaded(refusal=preloaded.refusal() or "", read=preloaded.read)
-    except BaseException as error:
-        traceback.print_exc()
-        answer = events.Preloaded(refusal=f"the preload failed with {type(error).__name__}: {error}", read={})
+    if channel.readable([link], 0):  # it has gone already
+        return None
+    preloaded, answer = answer_preload(request)
     fcntl.fcntl(link, fcntl.F_SETFL, 0)
-    channel.send(link, answer)
-    if answer.refusal:
-        _exit()
+    try:
+        channel.send(link, answer)
+    except ConnectionError:
+        return None
     return preloaded
-
-
-def _exit() -> NoReturn:
-    """End this process, and whatever an import started. Keepers have left its process group."""
-    os.killpg(0, signal.SIGKILL)
-    raise SystemExit
 
 
 class _Backup:
@@ -85,7 +83,7 @@ class ForkServer:
         self.keepers: dict[int, _Backup] = {}  # by process id
         self.killed: list[_Backup] = []
 
-    def serve(self) -> NoReturn:
+    def serve(self) -> None:
         processes.adopt_orphans()
         while self.link is not None or self.keepers or self.killed:
             links = [] if self.link is None else [self.link]
@@ -97,7 +95,6 @@ class ForkServer:
                 self._close_link()
             elif ready:
                 self._take_order(ready[0])
-        _exit()
 
     def _close_link(self) -> None:
         if self.link is not None:

@@ -7,9 +7,11 @@ import fcntl
 import importlib
 import os
 import random
+import resource
 import sys
 import tempfile
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -21,9 +23,33 @@ from pytest_ortrocm.helpers.child_requests import ChildRequests
 from pytest_ortrocm.helpers.child_server import ChildServer
 from pytest_ortrocm.helpers.environment_use import EnvironmentUse
 from pytest_ortrocm.helpers.processes import descendants
+from pytest_ortrocm.helpers.sources import SourceRecorder
+from pytest_ortrocm.protocol.orders import Preload
+from pytest_ortrocm.protocol.warmth import TrackedPreload, TrackedPreloaded
 
 # Every launch sets these, whatever its launcher, so an import that sets one would overrule all later launches.
 _SET_BY_EVERY_LAUNCH = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "TMPDIR")
+
+
+def answer_preload(request: Preload) -> tuple[Preloaded | None, TrackedPreloaded]:
+    """Make the imports. The first value is None if this process must not be forked."""
+    recorder = SourceRecorder(request.modules, request.path) if isinstance(request, TrackedPreload) else None
+    children_before = _children_used()
+    try:
+        preloaded = Preloaded(request.modules, request.path, request.watch, request.coverage)
+        refusal = preloaded.refusal()
+    except BaseException as error:
+        traceback.print_exc()
+        refusal = f"the preload failed with {type(error).__name__}: {error}"
+    sources = recorder.finish() if recorder else {}
+    if refusal:
+        return None, TrackedPreloaded(refusal=refusal, read={}, sources=sources)
+    looked = preloaded.environment_use.read_a_mask or _children_used() != children_before
+    return preloaded, TrackedPreloaded(refusal="", read=preloaded.read, sources=sources, looked_for_gpus=looked)
+
+
+def _children_used() -> object:
+    return resource.getrusage(resource.RUSAGE_CHILDREN)
 
 
 class Preloaded:
@@ -127,6 +153,7 @@ class Preloaded:
 
         ``note`` is told, once for each reason, why one of them started cold.
         """
+        self.environment_use.update_copies()  # the rank has set variables for its descendants since its fork
         if self._server:
             self._server.close()
             ChildRequests(self, self._server.address, note).install()

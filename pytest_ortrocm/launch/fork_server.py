@@ -10,9 +10,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pytest_ortrocm.clock import CLOCK, TICK
-from pytest_ortrocm.protocol import channel, events
+from pytest_ortrocm.protocol import channel
 from pytest_ortrocm.protocol.message import Message
 from pytest_ortrocm.protocol.orders import KeeperOrders, Preload
+from pytest_ortrocm.protocol.warmth import TrackedPreloaded
 
 _BOOT = str(Path(__file__).parents[1] / "helpers" / "boot.py")
 _FORK_PATIENCE = 60.0
@@ -29,15 +30,21 @@ def boot_command(module: str, *args: str, bare: bool) -> list[str]:
 
 
 class ForkServer:
-    """A running fork server: a warm one if ``preload`` is given, and otherwise a bare one. Any thread may use it."""
+    """A running fork server: a warm one, which has imported a ``preload``, or a bare one. Any thread may use it."""
 
-    def __init__(self, env: Mapping[str, str], log: Path, cwd: str = "/", preload: Preload | None = None) -> None:
-        self.warm = preload is not None
+    def __init__(self, link: socket.socket, pid: int, *, warm: bool) -> None:
+        self.warm = warm
+        self.pid = pid
         self._lock = threading.Lock()
-        self._link, theirs = socket.socketpair()
+        self._link = link
+        self._process: subprocess.Popen[bytes] | None = None  # None if an earlier run started it
+
+    @classmethod
+    def start(cls, env: Mapping[str, str], log: Path, cwd: str = "/", preload: Preload | None = None) -> ForkServer:
+        ours, theirs = socket.socketpair()
         with theirs, log.open("ab") as output:
-            self._process = subprocess.Popen(
-                boot_command("helpers.fork_server", str(theirs.fileno()), bare=not self.warm),
+            process = subprocess.Popen(
+                boot_command("helpers.fork_server", str(theirs.fileno()), bare=preload is None),
                 env=env,
                 cwd=cwd,
                 stdin=subprocess.DEVNULL,
@@ -46,25 +53,27 @@ class ForkServer:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        self._send(preload or Preload(modules=[]), [])
+        server = cls(ours, process.pid, warm=preload is not None)
+        server._process = process
+        server._send(preload or Preload(modules=[]), [])
+        return server
 
     @property
     def alive(self) -> bool:
-        return self._link.fileno() >= 0 and self._process.poll() is None
+        """Ask this only after ``await_preload``. From then on the server says nothing, so news means its end."""
+        return self._link.fileno() >= 0 and not channel.readable([self._link.fileno()], 0)
 
-    def await_preload(self, limit: float, cancelled: threading.Event) -> dict[str, str]:
-        """Wait for the imports; return the watched variables that they read, each with the module that did."""
+    def await_preload(self, limit: float, cancelled: threading.Event) -> TrackedPreloaded:
+        """Wait for the imports. A refusal is in the answer; ``ForkServerUnfit`` means that none came."""
         deadline = CLOCK.now() + limit
         while not channel.readable([self._link.fileno()], TICK / 4):
             if cancelled.is_set() or CLOCK.now() > deadline:
                 raise ForkServerUnfit(f"the preload did not finish within {limit:g} s")
         try:
-            answer, _ = channel.receive(self._link.fileno(), events.Preloaded)
+            answer, _ = channel.receive(self._link.fileno(), TrackedPreloaded)
         except EOFError:
-            raise ForkServerUnfit("the parent died during the preload") from None
-        if answer.refusal:
-            raise ForkServerUnfit(answer.refusal)
-        return answer.read
+            return TrackedPreloaded(refusal="the parent died during the preload", read={}, sources={})
+        return answer
 
     def fork_keeper(self, orders: KeeperOrders, streams: Sequence[int], holds: Sequence[int]) -> int:
         """Start a keeper, and return our end of its link."""
@@ -91,6 +100,15 @@ class ForkServer:
         """Let the server exit, which it does once its keepers are gone, and wait that many seconds for it."""
         with self._lock:
             self._link.close()
-        reaper = threading.Thread(target=self._process.wait, name="ortrocm-reaper", daemon=True)
-        reaper.start()
-        reaper.join(patience)
+        self._reap(patience)
+
+    def detach(self) -> int:
+        """Give up the link, for another process to take. The server lives as long as any process has it."""
+        self._reap(patience=0)
+        return self._link.detach()
+
+    def _reap(self, patience: float) -> None:
+        if self._process:
+            reaper = threading.Thread(target=self._process.wait, name="ortrocm-reaper", daemon=True)
+            reaper.start()
+            reaper.join(patience)

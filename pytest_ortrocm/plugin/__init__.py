@@ -1,4 +1,7 @@
-"""The pytest plugin. Every pytest run loads this file, so it loads the rest only in a project that uses us."""
+"""The pytest plugin. Every pytest run loads this file, so it loads the rest only in a project that uses us.
+
+``ortrocm watch`` imports it before pytest starts, hence: PYTEST_DONT_REWRITE
+"""
 
 from __future__ import annotations
 

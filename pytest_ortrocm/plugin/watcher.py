@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import random
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -40,7 +41,7 @@ class Watcher:
             "(pytest-ortrocm).",
         )
         self._manifests = self._nearby_manifests()
-        if self._manifests or options.any_given(self.config):
+        if self._manifests or options.any_given(self.config) or self.config.getini("rocm_preload"):
             self._activate()
 
     def _nearby_manifests(self) -> list[Path]:
@@ -57,16 +58,32 @@ class Watcher:
 
     def _activate(self) -> Parts:
         if self._parts is None:
-            # Go past pytest's assertion rewriter, which compiles our modules anew wherever it cannot cache them.
-            finders = list(sys.meta_path)
-            rewriter: object = self.config.pluginmanager.rewrite_hook
-            sys.meta_path[:] = [finder for finder in finders if finder is not rewriter]
-            try:
+            with self._without_rewriting():
                 from pytest_ortrocm.plugin.assembly import assemble
-            finally:
-                sys.meta_path[:] = finders
             self._parts = assemble(self.config, self.marker, self._manifests)
         return self._parts
+
+    @contextmanager
+    def _without_rewriting(self) -> Iterator[None]:
+        """Go past pytest's assertion rewriter, which compiles our modules anew wherever it cannot cache them."""
+        finders = list(sys.meta_path)
+        rewriter: object = self.config.pluginmanager.rewrite_hook
+        sys.meta_path[:] = [finder for finder in finders if finder is not rewriter]
+        try:
+            yield
+        finally:
+            sys.meta_path[:] = finders
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self) -> Generator[None, object, object]:
+        if not (self._parts and (self.config.getini("rocm_preload") or options.get(self.config, "adopt"))):
+            return (yield)
+        with self._without_rewriting():
+            from pytest_ortrocm.plugin import head_start
+        head_start.begin(self._parts.context)
+        result = yield
+        head_start.drop_if_needless(self._parts.context)
+        return result
 
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
         if is_manifest(file_path.name):

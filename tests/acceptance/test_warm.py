@@ -23,7 +23,7 @@ def square(n): return n * n
 if __name__ == "__main__":
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         squared = pool.apply(square, [3])
-    ours = ("TMPDIR", "MASTER_PORT", "ORTROCM_OUTPUT_DIR", "OMPI_", "PMIX_", "PRTE_")
+    ours = ("TMPDIR", "MASTER_PORT", "ORTROCM_OUTPUT_DIR", "ORTROCM_INSPECT", "OMPI_", "PMIX_", "PRTE_")
     facts = {
         "env": {name: value for name, value in os.environ.items() if not name.startswith(ours)},
         "argv": sys.argv, "path": sys.path, "cwd": os.getcwd(), "file": __file__, "squared": squared,
@@ -324,3 +324,48 @@ def test_each_rank_has_its_own_place_in_a_file_that_an_import_opened(project):
     project.manifest(it={"script": "it.py", "preload": ["rows"], "launcher": "mpirun", "ranks": 2})
     run = project.run()
     assert (run.status, "ran cold" in run.out) == (0, False)
+
+
+EARLY_LIBRARY = """
+IMPORTED_BY = os.getpid()
+SETTING = os.environ.get("SETTING")
+if "ORTROCM_BACKEND" in os.environ:
+    DATA = (HERE / "data.txt").read_text()
+    {more}
+    mark("early")
+"""
+EARLY_TEST = """
+import library, pytest
+if RANK < 0:
+    await_mark("early")
+    mark("first", json.loads((HERE / "early.mark").read_text()))
+    {while_collecting}
+
+@pytest.mark.rocm(gpus=2, launcher="direct")
+def test_it():
+    mark("seen", [library.IMPORTED_BY, os.getpid(), library.SETTING, library.DATA])
+"""
+COUNTS_GPUS = "import subprocess; DATA = subprocess.getoutput('echo $ROCR_VISIBLE_DEVICES')"
+
+
+@pytest.mark.parametrize(
+    ("more", "while_collecting", "expected"),
+    [
+        ("", "", [True, None, "old"]),
+        ("", "os.environ['SETTING'] = 'late'", [False, "late", "old"]),
+        ("", "(HERE / 'data.txt').write_text('new')", [False, None, "new"]),
+        (COUNTS_GPUS, "", [False, None, "0,1"]),
+    ],
+    ids=["used", "a variable changes", "a file changes", "it looked for GPUs"],
+)
+def test_the_parent_warms_up_while_pytest_collects(project, more, while_collecting, expected):
+    project.gpus(2)
+    project.write("pytest.ini", "[pytest]\nrocm_preload = library")
+    project.write("data.txt", "old")
+    project.code("library.py", EARLY_LIBRARY.format(more=more))
+    project.code("test_it.py", EARLY_TEST.format(while_collecting=while_collecting))
+    run = project.run()
+    assert (run.status, "ran cold" in run.out) == (0, False)
+    parent, rank, *seen = project.marked("seen")
+    assert parent != rank
+    assert [parent == project.marked("first"), *seen] == expected

@@ -60,7 +60,7 @@ import concurrent.futures, random, resource, subprocess, tempfile, threading
 class Answer: pass
 
 def observe(link, parent):
-    launch = ("TMPDIR", "MASTER_PORT", "ORTROCM_OUTPUT_DIR")
+    launch = ("TMPDIR", "MASTER_PORT", "ORTROCM_OUTPUT_DIR", "ORTROCM_INSPECT")
     native = os.fsdecode(subprocess.check_output(["env", "-0"])).split("\\0")
     kinds = [os.path.realpath(f"/proc/self/fd/{fd}").rpartition("/")[2][:4] for fd in os.listdir("/proc/self/fd")]
     print("to the parent's stdout", flush=True)

@@ -1,0 +1,54 @@
+"""The watcher's handle on the process from which runs are forked. That process is ``plugin.watched_run``."""
+
+import os
+import socket
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+
+from pytest_ortrocm.launch.fork_server import boot_command
+from pytest_ortrocm.protocol import channel
+from pytest_ortrocm.protocol.warmth import StartRun, TrackedPreload, TrackedPreloaded
+
+
+class WarmPytest:
+    """A process that has imported pytest, our plugin and ``modules``."""
+
+    def __init__(self, modules: Sequence[str]) -> None:
+        self.modules = list(modules)
+        self._answer: TrackedPreloaded | None = None
+        self._link, theirs = socket.socketpair()
+        with theirs:
+            command = boot_command("plugin.watched_run", str(theirs.fileno()), bare=False)
+            self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+        self.pid = self._process.pid
+        channel.send(self._link.fileno(), TrackedPreload(modules=self.modules, path=os.getcwd()))
+
+    def answer(self) -> TrackedPreloaded | None:
+        """None until the imports are done."""
+        if self._answer is None and self._has_news():
+            try:
+                self._answer, _ = channel.receive(self._link.fileno(), TrackedPreloaded)
+            except EOFError:
+                self._answer = TrackedPreloaded(refusal="it died during the preload", read={}, sources={})
+        return self._answer
+
+    @property
+    def has_died(self) -> bool:
+        """Ask this only once it has answered."""
+        return self._has_news()
+
+    def _has_news(self) -> bool:
+        return bool(channel.readable([self._link.fileno()], 0))
+
+    def start_run(self, order: StartRun, server_links: Sequence[int]) -> int:
+        """Returns the link on which the run reports. It closes at once if the run could not start."""
+        ours, theirs = socket.socketpair()
+        with theirs, suppress(ConnectionError):
+            channel.send(self._link.fileno(), order, [theirs.fileno(), *server_links])
+        return ours.detach()
+
+    def close(self) -> None:
+        self._link.close()
+        self._process.kill()
+        self._process.wait()

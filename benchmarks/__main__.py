@@ -4,33 +4,62 @@ import argparse
 import compileall
 import os
 import platform
+import sys
 import tempfile
+import time
 from pathlib import Path
 
-from benchmarks import overhead, packing, rivals, warmth
-from benchmarks.timing import ROOT
+from benchmarks import children, overhead, packing, recording, rivals, sharing, warmth, watching
+from benchmarks.timing import ROOT, repetitions
 
 BENCHMARKS = {
+    "watch": watching.save_to_result,
+    "hundred": rivals.hundred_against_mpiexec,
+    "trivial": overhead.trivial_tests,
+    "startup": overhead.start_up,
+    "launch": overhead.one_more_launch,
+    "collection": overhead.collection,
+    "recording": recording.recording,
+    "marker": rivals.marker_against_mpiexec,
+    "gtest": rivals.googletest,
+    "sharing": sharing.small_tests,
+    "children": children.pytorch_harness,
     "suites": warmth.nine_suites,
     "mpirun": warmth.one_more_under_mpirun,
     "deepspeed": warmth.one_more_under_deepspeed,
     "packing": packing.sleeping_suites,
-    "launch": overhead.one_more_launch,
-    "startup": overhead.start_up,
-    "collection": overhead.collection,
-    "marker": rivals.marker_against_mpiexec,
     "plugins": rivals.marker_against_plugins,
-    "gtest": rivals.googletest,
 }
 
-parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
-names = parser.parse_args().names or list(BENCHMARKS)
-if unknown := set(names) - set(BENCHMARKS):
-    parser.error(f"no benchmark is named {unknown.pop()}; choose from {', '.join(BENCHMARKS)}")
-compileall.compile_dir(ROOT / "pytest_ortrocm", quiet=1)
-print(f"{len(os.sched_getaffinity(0))} cores, {platform.machine()}, Python {platform.python_version()}")
-for name in names:
+
+def measure(name: str) -> bool:
+    """Returns whether its commands did their work. A missed target is only shown."""
+    start = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
-        for figure in BENCHMARKS[name](Path(folder)):
-            print(f"{'met   ' if figure.met else 'MISSED'} {name}: {figure.text} (target: {figure.target})", flush=True)
+        try:
+            for figure in BENCHMARKS[name](Path(folder)):
+                verdict = "met   " if figure.met else "MISSED"
+                print(f"{verdict} {name}: {figure.text} (target: {figure.target})", flush=True)
+        except SystemExit as failure:
+            print(f"FAILED {name}: {failure}", flush=True)
+            return False
+    print(f"       {name} took {time.monotonic() - start:.0f} s to measure", flush=True)
+    return True
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
+    parser.add_argument("--once", action="store_true", help="repeat no long measurement: quicker, and noisier")
+    args = parser.parse_args()
+    for name in args.names:
+        if name not in BENCHMARKS:
+            parser.error(f"no benchmark is named {name}; choose from {', '.join(BENCHMARKS)}")
+    repetitions.once = args.once
+    compileall.compile_dir(ROOT / "pytest_ortrocm", quiet=1)
+    print(f"{len(os.sched_getaffinity(0))} cores, {platform.machine()}, Python {platform.python_version()}")
+    worked = [measure(name) for name in args.names or BENCHMARKS]
+    return 0 if all(worked) else 1
+
+
+sys.exit(main())

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.timing import ROOT, Figure, speed_up, timed
+from benchmarks.timing import ROOT, Figure, repetitions, speed_up, timed
 
 TESTS = 30
 RECENT_PYTEST = [str(ROOT / ".venv-recent/bin/python"), "-m", "pytest"]
@@ -30,21 +30,15 @@ _ONE_TEST = """
     def test_{number}(self):
         self.check({number})
 """
-_MARK_EVERY_TEST = """
-import pytest
-
-PRELOAD = ["torch", "torch.testing._internal.common_distributed"]
-
-
-def pytest_itemcollected(item):
-    item.add_marker(pytest.mark.rocm(gpus=2, launcher="direct", preload=PRELOAD))
-"""
 
 
 def pytorch_harness(folder: Path) -> Iterator[Figure]:
+    if not Path(RECENT_PYTEST[0]).exists():
+        yield Figure("not measured: `make test-recent` installs the torch that it needs", "8 times", False)
+        return
     tests = "".join(_ONE_TEST.format(number=number) for number in range(TESTS))
     (folder / "test_it.py").write_text(_TESTS + tests)
+    adopted = [*RECENT_PYTEST, "--rocm-emulate=2", "--rocm-adopt=pytorch"]
+    ours = min(timed(adopted, folder, f"{TESTS} passed") for _ in repetitions(3))
     plain = timed([*RECENT_PYTEST, "-p", "no:ortrocm"], folder, f"{TESTS} passed")
-    (folder / "conftest.py").write_text(_MARK_EVERY_TEST)
-    ours = min(timed([*RECENT_PYTEST, "--rocm-emulate=2"], folder, f"{TESTS} passed") for _ in range(3))
     yield speed_up(ours, plain, "with plain pytest", 8)

@@ -5,8 +5,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-from benchmarks.timing import PYTEST, Figure, timed, write_suites
+from benchmarks.timing import PYTEST, Figure, at_most, repetitions, timed, write_suites
 
+_TRIVIAL = """
+import pytest
+
+@pytest.mark.rocm(gpus=1)
+@pytest.mark.parametrize("number", range(5000))
+def test_it(number):
+    pass
+"""
 _PEAK = """
 def pytest_unconfigure():
     with open("/proc/self/status") as status, open("peak", "w") as peak:
@@ -19,10 +27,10 @@ def one_more_launch(folder: Path) -> Iterator[Figure]:
 
     def run(suites: int) -> float:
         write_suites(folder / "suites.toml", ['script = "it.py"\ngpus = 1'] * suites)
-        return median(timed([*PYTEST, "--rocm-emulate=1"], folder, f"= {suites} passed") for _ in range(3))
+        return median(timed([*PYTEST, "--rocm-emulate=1"], folder, f"= {suites} passed") for _ in repetitions(3))
 
     ours = (run(101) - run(1)) / 100
-    by_hand = median(timed([sys.executable, "it.py"], folder) for _ in range(100))
+    by_hand = median(timed([sys.executable, "it.py"], folder) for _ in repetitions(100, least=20))
     more = (ours - by_hand) * 1000
     yield Figure(
         f"{ours * 1000:.0f} ms against {by_hand * 1000:.0f} ms by hand: {more:.0f} ms more", "50 ms", more <= 50
@@ -30,10 +38,31 @@ def one_more_launch(folder: Path) -> Iterator[Figure]:
 
 
 def start_up(folder: Path) -> Iterator[Figure]:
+    """In a project that does not use us, beside 100,000 ignored files."""
     (folder / "test_it.py").write_text("def test_it(): pass\n")
-    pairs = [[timed([*PYTEST, *off], folder, "1 passed") for off in ([], ["-p", "no:ortrocm"])] for _ in range(40)]
-    more, without = median(on - off for on, off in pairs) * 1000, median(off for _, off in pairs) * 1000
+    for number in range(5000):
+        below = folder / "data" / str(number // 100) / str(number)
+        below.mkdir(parents=True)
+        for name in range(20):
+            (below / f"{name}.txt").touch()
+
+    def run(*options: str) -> float:
+        return timed([*PYTEST, "--ignore=data", *options], folder, "1 passed")
+
+    pairs = [(run(), run("-p", "no:ortrocm")) for _ in repetitions(40, least=11)]
+    more = median(on - off for on, off in pairs) * 1000
+    without = median(off for _, off in pairs) * 1000
     yield Figure(f"{more:.0f} ms more than the {without:.0f} ms with the plugin disabled", "20 ms", more <= 20)
+
+
+def trivial_tests(folder: Path) -> Iterator[Figure]:
+    (folder / "pytest.ini").write_text("[pytest]\nmarkers = rocm")
+    (folder / "test_it.py").write_text(_TRIVIAL)
+
+    def best(*options: str) -> float:
+        return min(timed([*PYTEST, *options], folder, "5000 passed") for _ in repetitions(3))
+
+    yield at_most(best("--rocm-emulate=1"), best("-p", "no:ortrocm"), "with plain pytest", 2)
 
 
 def collection(folder: Path) -> Iterator[Figure]:
@@ -42,7 +71,7 @@ def collection(folder: Path) -> Iterator[Figure]:
 
     def run(suites: int) -> float:
         write_suites(folder / "suites.toml", ['script = "it.py"\ngpus = 1'] * suites)
-        return min(timed([*PYTEST, "--rocm-emulate=0"], folder, f"= {suites} skipped") for _ in range(2))
+        return min(timed([*PYTEST, "--rocm-emulate=0"], folder, f"= {suites} skipped") for _ in repetitions(2))
 
     base = run(1)
     small, large = run(1000), run(10000)

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.timing import PYTEST, Figure, timed, write_suites
+from benchmarks.timing import PYTEST, Figure, at_most, timed, write_suites
 
 GPUS = 8
 
@@ -32,6 +32,4 @@ def sleeping_suites(folder: Path) -> Iterator[Figure]:
     (folder / "gpus.json").write_text(json.dumps(machine))
     ctest = ["ctest", f"-j{GPUS}", "--resource-spec-file", str(folder / "gpus.json")]
     _, theirs = (timed(ctest, folder, "0 tests failed out of 40") for _ in range(2))
-    yield Figure(
-        f"{ours:.1f} s against CTest's {theirs:.1f} s: {ours / theirs:.2f} times its time", "at most 1", ours <= theirs
-    )
+    yield at_most(ours, theirs, "with CTest", 1)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-from benchmarks.timing import PYTEST, Figure, timed, write_suites
+from benchmarks.timing import PYTEST, Figure, repetitions, timed, write_suites
 
 # Small layers and a metric in every step, so that collectives are a large part of the work. The script times its own
 # loop, because the start-up is the same either way and would only hide the cost.
@@ -39,7 +39,7 @@ def recording(folder: Path) -> Iterator[Figure]:
         timed([*PYTEST, "--rocm-emulate=2", *options], folder, "1 passed")
         return float((folder / "seconds").read_text())
 
-    pairs = [(loop_seconds(), loop_seconds(_OFF)) for _ in range(7)]
+    pairs = [(loop_seconds(), loop_seconds(_OFF)) for _ in repetitions(7)]
     more = (median(on / off for on, off in pairs) - 1) * 100
     without = median(off for _, off in pairs)
     yield Figure(f"{more:.1f}% more than the {without:.1f} s of 2,000 DDP steps without it", "2%", more <= 2)

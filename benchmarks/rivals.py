@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.timing import PYTEST, Figure, speed_up, timed, write_suites
+from benchmarks.timing import PYTEST, Figure, at_most, repetitions, speed_up, timed, write_suites
 
 TESTS = 40
 _MPI_TEST = """
@@ -30,33 +30,44 @@ def _with(rival: str) -> dict[str, str]:
     return {"PYTHONPATH": str(Path(sys.prefix, "plugins", rival))}
 
 
-def _forty_tests(
+def _mpi_tests(
     folder: Path,
     command: list[str],
     decorator: str = "",
     top: str = "import torch",
     fixture: str = "",
-    passed: int = TESTS,
+    tests: int = TESTS,
+    passed: int = 0,
     rival: str = "",
 ) -> float:
-    (folder / "test_it.py").write_text(_MPI_TEST.format(top=top, decorator=decorator, tests=TESTS, fixture=fixture))
-    return timed(command, folder, f"{passed} passed", **_MPI_ENV, **(_with(rival) if rival else {}))
+    (folder / "test_it.py").write_text(_MPI_TEST.format(top=top, decorator=decorator, tests=tests, fixture=fixture))
+    return timed(command, folder, f"{passed or tests} passed", **_MPI_ENV, **(_with(rival) if rival else {}))
 
 
-def _ours(folder: Path, top: str = "import torch", preload: str = "") -> float:
+def _ours(folder: Path, top: str = "import torch", preload: str = "", tests: int = TESTS) -> float:
     marker = '@pytest.mark.rocm(gpus=2, launcher="mpirun")'
     command = [*PYTEST, "--rocm-emulate=2", "-o", f"rocm_preload={preload}"]
-    return min(_forty_tests(folder, command, marker, top) for _ in range(3))
+    return min(_mpi_tests(folder, command, marker, top, tests=tests) for _ in repetitions(3))
+
+
+def _against_mpiexec(folder: Path, tests: int, top: str, preloads: list[str], target: float) -> Iterator[Figure]:
+    mpiexec = ["mpiexec", "-n", "2", *PYTEST]
+    by_hand = min(_mpi_tests(folder, mpiexec, top=top, tests=tests) for _ in repetitions(3))
+    where = "at the top of the file" if top else "inside the tests"
+    for preload in preloads:
+        figure = at_most(_ours(folder, top, preload, tests), by_hand, "by hand", target)
+        warmth = "warm" if preload else "cold"
+        yield figure._replace(text=f"{tests} tests, torch imported {where}, {warmth}: {figure.text}")
 
 
 def marker_against_mpiexec(folder: Path) -> Iterator[Figure]:
     """An import at the top of the file is also made by the controlling pytest, when it collects."""
-    for where, top in (("inside the tests", ""), ("at the top of the file", "import torch")):
-        by_hand = min(_forty_tests(folder, ["mpiexec", "-n", "2", *PYTEST], top=top) for _ in range(3))
-        for warmth, preload in (("cold", ""), ("warm", "torch")):
-            ours = _ours(folder, top, preload)
-            times = f"{ours:.2f} s against {by_hand:.2f} s by hand: {ours / by_hand:.2f} times"
-            yield Figure(f"torch imported {where}, {warmth}: {times}", "at most 1.5", ours <= 1.5 * by_hand)
+    for top in ("", "import torch"):
+        yield from _against_mpiexec(folder, TESTS, top, ["", "torch"], 1.5)
+
+
+def hundred_against_mpiexec(folder: Path) -> Iterator[Figure]:
+    return _against_mpiexec(folder, 100, "import torch", ["torch"], 1.25)
 
 
 def marker_against_plugins(folder: Path) -> Iterator[Figure]:
@@ -65,7 +76,7 @@ def marker_against_plugins(folder: Path) -> Iterator[Figure]:
         ("pytest-isolate-mpi", "@pytest.mark.mpi(ranks=2)", ", mpi_ranks", 2 * TESTS),  # it counts each rank
         ("mpi-pytest", "@pytest.mark.parallel(2)", "", TESTS),
     ):
-        theirs = _forty_tests(folder, PYTEST, decorator, fixture=fixture, passed=passed, rival=rival)
+        theirs = _mpi_tests(folder, PYTEST, decorator, fixture=fixture, passed=passed, rival=rival)
         yield speed_up(ours, theirs, f"with {rival}", 15)
 
 
@@ -75,4 +86,4 @@ def googletest(folder: Path) -> Iterator[Figure]:
     subprocess.run(["c++", "tests.cc", "-o", "test_all", "-lgtest", "-lgtest_main", "-pthread"], cwd=folder, check=True)
     theirs = timed([*PYTEST, "test_all"], folder, "2000 passed", **_with("pytest-cpp"))
     write_suites(folder / "suites.toml", ['gtest = "test_all"'])
-    yield speed_up(min(timed(PYTEST, folder, "2000 passed") for _ in range(3)), theirs, "with pytest-cpp", 10)
+    yield speed_up(min(timed(PYTEST, folder, "2000 passed") for _ in repetitions(3)), theirs, "with pytest-cpp", 10)

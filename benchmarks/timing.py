@@ -12,6 +12,18 @@ BIN = Path(sys.executable).parent
 PYTEST = [sys.executable, "-m", "pytest"]
 
 
+class Repetitions:
+    """How often to repeat a measurement, of which the best or the median counts."""
+
+    once = False
+
+    def __call__(self, usual: int, least: int = 1) -> range:
+        return range(least if self.once else usual)
+
+
+repetitions = Repetitions()
+
+
 class Figure(NamedTuple):
     text: str
     target: str
@@ -23,10 +35,19 @@ def speed_up(ours: float, theirs: float, rival: str, target: float) -> Figure:
     return Figure(text, f"{target:g} times", theirs / ours >= target)
 
 
+def at_most(ours: float, theirs: float, rival: str, target: float) -> Figure:
+    text = f"{ours:.2f} s against {theirs:.2f} s {rival}: {ours / theirs:.2f} times its time"
+    return Figure(text, f"at most {target:g}", round(ours / theirs, 2) <= target)
+
+
+def environment(folder: Path) -> dict[str, str]:
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    return env | {"PATH": f"{BIN}{os.pathsep}{env['PATH']}", "ORTROCM_LOCK_DIR": str(folder / ".locks")}
+
+
 def timed(command: list[str], folder: Path, expect: str = "", **more: str) -> float:
     """The seconds that a command takes. It must succeed and print ``expect``, or its time would mean nothing."""
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-    env |= {"PATH": f"{BIN}{os.pathsep}{env['PATH']}", "ORTROCM_LOCK_DIR": str(folder / ".locks"), **more}
+    env = environment(folder) | more
     start = time.perf_counter()
     done = subprocess.run(command, cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     seconds = time.perf_counter() - start

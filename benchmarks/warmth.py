@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-from benchmarks.timing import PYTEST, ROOT, Figure, speed_up, timed
+from benchmarks.timing import PYTEST, ROOT, Figure, repetitions, speed_up, timed
 
 NINE = "fallback autograd hierarchical onnxblock ddp fairscale deepspeed_zero deepspeed_pipeline checkpoint"
 EMULATED = [*PYTEST, "--rocm-emulate=4"]
@@ -22,7 +22,7 @@ def nine_suites(folder: Path) -> Iterator[Figure]:
     _copy_suites(folder)
     command = [*EMULATED, "-m", " or ".join(NINE.split())]
     cold = timed([*command, *COLD], folder, "= 9 passed")
-    yield speed_up(timed(command, folder, "= 9 passed"), cold, "cold and in series", 3)
+    yield speed_up(timed(command, folder, "= 9 passed"), cold, "cold and in series", 6)
 
 
 def _one_more(folder: Path, file: str, launcher: str, target: float) -> Iterator[Figure]:
@@ -39,7 +39,7 @@ def _one_more(folder: Path, file: str, launcher: str, target: float) -> Iterator
 
     run(1)  # compiles the test files
     start_up = timed([*EMULATED, "suites.toml::copy0", "--collect-only"], folder)
-    rounds = [((run(1 + MORE) - run(1)) / MORE, run(1, *COLD) - start_up) for _ in range(ROUNDS)]
+    rounds = [((run(1 + MORE) - run(1)) / MORE, run(1, *COLD) - start_up) for _ in repetitions(ROUNDS)]
     warm, cold = map(median, zip(*rounds, strict=True))
     yield speed_up(warm, cold, "cold", target)
 

@@ -3,10 +3,9 @@
 import queue
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
 
 from pytest_ortrocm.clock import TICK
 from pytest_ortrocm.engine import events
@@ -20,18 +19,6 @@ from pytest_ortrocm.plugin.live import Live
 from pytest_ortrocm.plugin.planning import Planner
 from pytest_ortrocm.plugin.unexpected import only_in_ranks
 from pytest_ortrocm.protocol.events import FoundCase
-
-
-class JobRunner(Protocol):
-    """What we need of the engine."""
-
-    events: queue.SimpleQueue[events.Event]
-
-    def submit(self, jobs: Sequence[Job]) -> None: ...
-
-    def count_failures(self, number: int) -> None: ...
-
-    def close(self) -> None: ...
 
 
 @dataclass
@@ -49,7 +36,7 @@ class Dispatch:
     ``arrived``, and joins ``ready``.
     """
 
-    def __init__(self, context: Context, make_engine: Callable[[], JobRunner] | None = None) -> None:
+    def __init__(self, context: Context) -> None:
         self.context = context
         self.planner = Planner(context)
         self.live = Live(context)
@@ -57,18 +44,17 @@ class Dispatch:
         self.interrupted = False  # a signal handler sets this
         self.quit_debugger = False
         self.closed = False
-        self._make_engine = make_engine or (lambda: Engine(context.settings, context.folder))
-        self._engine: JobRunner | None = None
+        self._engine: Engine | None = None
         self._batches: dict[Job, Batch] = {}
         self._whole: dict[Job, Sequence[Entry]] = {}  # the items of a suite that runs whole
         self._listings: dict[Job, Listed | list[FoundCase]] = {}
         self._unfinished: set[Job] = set()
 
     @property
-    def engine(self) -> JobRunner:
+    def engine(self) -> Engine:
         if self._engine is None:
             self.context.first_submitted = time.time()
-            self._engine = self._make_engine()
+            self._engine = Engine(self.context.settings, self.context.folder)
         return self._engine
 
     @property

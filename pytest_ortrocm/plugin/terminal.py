@@ -107,9 +107,11 @@ class Terminal:
 
     def _times(self) -> str:
         figures = self.records.figures()
-        line = f"{count(len(self.records.launches()), 'launch', 'launches')} took {figures.wall_seconds:.1f} s"
+        launches = self.records.launches()
+        line = f"{count(len(launches), 'launch', 'launches')} took {figures.wall_seconds:.1f} s"
         saved = figures.serial_seconds - figures.wall_seconds
-        if saved >= _NOTABLE_SAVING:
+        shared = any(launch["vram"] for launch in launches)  # then each took longer than it would have alone
+        if saved >= _NOTABLE_SAVING and not shared:
             line += f", against {figures.serial_seconds:.1f} s in series ({saved:.1f} s saved)"
         if figures.gpu_utilisation:
             line += f"; the GPUs were leased {figures.gpu_utilisation:.0%} of that time"

@@ -12,7 +12,7 @@ from pytest_ortrocm.spec.suite import Suite
 from pytest_ortrocm.words import size
 
 CONTEXT_BYTES = 2**30  # for each process: the runtime's own memory, which torch's cap does not count
-MOST_PARTS_ON_A_GPU = 16  # of one batch; more would only take turns on the GPU
+MOST_PARTS_ON_A_GPU = 8  # of one batch; processes take turns on a GPU, and on an H100 16 were slower than 8
 _NOISE_SHARE = 0.05
 _NOISE_BYTES = 2**29
 

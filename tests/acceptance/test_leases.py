@@ -2,12 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
 import sys
-import textwrap
-import time
 from pathlib import Path
 
 import psutil
@@ -173,53 +172,67 @@ def test_another_user_shares_the_lock_folder(project):
     assert first.finish().status == project.run("--rocm-emulate=1").status == 0
 
 
-ALONE = """
-names = sys.argv[1:]
-for name in names:
-    os.mkdir(HERE / f"{name}.busy")  # fails if somebody else is inside
-time.sleep(0.2)
-for name in names:
-    os.rmdir(HERE / f"{name}.busy")
-"""
+HOLDS = "mark(sys.argv[1])\nawait_mark('go')"
 
 
-def test_named_locks_exclusive_and_jobs_keep_launches_apart(project):
-    project.code("it.py", ALONE)
-    suites = {
-        f"l{n}": {"locks": locks, "args": locks, "markers": ["locked"]}
-        for n, locks in enumerate([["a", "b"], ["b", "a"]] * 2)
-    }
-    project.manifest(defaults={"script": "it.py", "gpus": 1}, **suites)
-    runs = [project.start("--rocm-emulate=8") for _ in range(2)]
-    assert [run.finish().status for run in runs] == [0, 0]
-    project.manifest(
-        defaults={"script": "it.py"},
-        x={"exclusive": True, "gpus": 1, "args": ["c", "g"]},
-        c={"args": ["c"]},
-        g={"gpus": 1, "args": ["g"]},
-    )
-    assert project.run("--rocm-emulate=8").status == 0
-    project.manifest(defaults={"script": "it.py", "args": ["one"]}, a={}, b={"gpus": 1}, c={"gpus": 1})
-    assert project.run("--rocm-emulate=8", "--rocm-jobs=1").status == 0
+def test_a_named_lock_keeps_two_runs_apart(project):
+    project.code("it.py", HOLDS)
+    first = {"locks": ["a", "b"], "args": ["first"]}
+    second = {"locks": ["b", "a"], "args": ["second"]}
+    project.manifest(defaults={"script": "it.py", "gpus": 1}, first=first, second=second)
+    holder = project.start("--rocm-emulate=8", "-m", "first")
+    project.await_mark("first")
+    waiter = project.start("--rocm-emulate=8", "-m", "second")
+    wait_for(lambda: "second is waiting" in waiter.out or project.marked("second"))
+    assert "the lock 'b', the lock 'a' held by first" in waiter.out
+    assert not project.marked("second")
+    project.mark("go")
+    assert holder.finish().status == waiter.finish().status == 0
 
 
-@pytest.mark.parametrize("workers", [[], ["-n3"]])
+@pytest.mark.parametrize(
+    ("keys", "defaults", "args"),
+    [({}, {"locks": ["one"]}, []), ({"exclusive": True}, {}, []), ({}, {}, ["--rocm-jobs=1"])],
+    ids=["locks", "exclusive", "jobs"],
+)
+def test_launches_of_one_run_are_kept_apart(project, keys, defaults, args):
+    project.code("it.py", HOLDS)
+    suites = {"a": {"gpus": 1, "args": ["a"], **keys}, "b": {"gpus": 1, "args": ["b"]}, "c": {"args": ["c"]}}
+    project.manifest(defaults={"script": "it.py", **defaults}, **suites)
+    started = project.start("--rocm-emulate=8", "--rocm-heartbeat=1", *args)
+    heartbeat = wait_for(lambda: re.search(r"still running: .*\n", started.out))
+    assert re.fullmatch(r"still running: a on GPU 0 for 0:\d+; 2 waiting\n", heartbeat[0])
+    project.mark("go")
+    assert started.finish().outcomes == dict.fromkeys(suites, "passed")
+
+
+@pytest.mark.parametrize("workers", [[], ["-n3", "--dist=loadgroup"]])
 def test_dash_x_starts_nothing_new_and_ends_what_runs(project, workers):
     project.use_plugins("xdist.plugin")
     project.code("bad.py", "await_mark('long')\nsys.exit(1)")
     project.code("long.py", "mark('long')\nforever()")
-    project.code("later.py", "mark('later')")
-    # A slow hook leaves time for a start between the failure and pytest's count of it.
-    project.write("conftest.py", "import time\ndef pytest_runtest_setup(item): time.sleep(item.name == 'bad')")
-    later = {} if workers else {"later": {"script": "later.py"}}
-    project.manifest(defaults={"gpus": 1}, bad={"script": "bad.py"}, long={"script": "long.py"}, **later)
-    began = time.monotonic()
+    project.write(
+        "conftest.py",
+        """
+        import pytest, time
+
+        def pytest_itemcollected(item):
+            if item.name != "bad":
+                item.add_marker(pytest.mark.xdist_group("one after the other"))
+
+        def pytest_runtest_setup(item):
+            if item.name == "bad":
+                time.sleep(1)  # time for a start between the failure and pytest's count of it
+        """,
+    )
+    suites = {"bad": {"script": "bad.py"}, "long": {"script": "long.py"}, "later": {"command": ["true"]}}
+    project.manifest(defaults={"gpus": 1}, **suites)
     run = project.run("--rocm-emulate=2", "-x", *workers)
-    assert time.monotonic() - began < 120
     assert "1 failed" in run.out
     assert workers or "Ended early:" in run.out
     assert not alive(project.marked("long"))
-    assert project.marked("later") is None
+    assert "long started" in run.out
+    assert "later started" not in run.out
 
 
 def test_dash_x_on_an_ordinary_test_ends_another_workers_marked_test(project):
@@ -265,20 +278,37 @@ def test_a_job_that_gets_no_thread_fails_and_gives_its_gpu_back(project):
     assert "can't start new thread" in run.text("it")
 
 
-@pytest.mark.parametrize("workers", [[], ["-n3"]])
-def test_other_tests_never_run_beside_our_launches(project, workers):
+# Whoever comes first stays until the other is seen to wait for a lock, or has wrongly come in too.
+TAKES_ITS_TURN = """
+def take_turn(own, other):
+    if (HERE / f"{other}-left.mark").exists():
+        return
+    mark(own)
+    def other_is_in():
+        return (HERE / f"{other}.mark").exists()
+    def other_waits():
+        inodes = [f":{path.stat().st_ino} " for path in HERE.joinpath("base").glob("ortrocm-*.lock")]
+        waiters = [line for line in open("/proc/locks") if "->" in line]
+        return any(inode in line for inode in inodes for line in waiters)
+    while not (other_is_in() or other_waits()):
+        time.sleep(0.01)
+    assert not other_is_in()
+    mark(f"{own}-left")
+"""
+
+
+def test_under_xdist_other_tests_never_run_beside_our_launches(project):
     project.use_plugins("xdist.plugin")
-    busy = textwrap.dedent(
-        """
-        def busy(own, other):
-            (path := HERE / f"{own}-{os.getpid()}").touch()
-            time.sleep(0.2)
-            assert not list(HERE.glob(f"{other}-*"))
-            path.unlink()
-        """
-    )
-    project.code("it.py", busy + "busy('ours', 'plain')")
-    for name in ("a_test.py", "z_test.py"):
-        project.code(name, busy + "def test_a(): busy('plain', 'ours')\ndef test_b(): busy('plain', 'ours')")
-    project.manifest(defaults={"script": "it.py", "gpus": 1}, a={}, b={}, c={}, d={})
-    assert "= 8 passed" in project.run("--rocm-emulate=2", *workers).out
+    project.code("it.py", TAKES_ITS_TURN + "take_turn('ours', 'plain')")
+    project.code("test_plain.py", TAKES_ITS_TURN + "def test_plain(): take_turn('plain', 'ours')")
+    project.manifest(it={"script": "it.py", "gpus": 1})
+    assert "= 2 passed" in project.run("--rocm-emulate=2", "-n2", "--basetemp=base").out
+
+
+def test_other_tests_run_before_or_after_all_our_launches(project):
+    project.code("it.py", "mark(sys.argv[1])")
+    sees_both_or_none = "def test_it(): assert len(list(HERE.glob('*.mark'))) in (0, 2)"
+    for folder in ("a", "c"):
+        project.manifest(folder, it={"script": "../it.py", "gpus": 1, "args": [folder]})
+    project.code("b_test.py", sees_both_or_none)
+    assert "= 3 passed" in project.run("--rocm-emulate=1", "a", "b_test.py", "c").out

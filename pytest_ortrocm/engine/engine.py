@@ -143,6 +143,7 @@ class Engine:
         backend = self.settings.backend
         request = Request(job.label, run.demand.gpus, job.admitted.placement.eligible, ranks=job.admitted.ranks)
         request.keys = tuple(named_key(name) for name in run.lock_names)
+        request.failed_before = job.failed_before
         request.seconds = job.seconds or request.seconds
         request.memory = 0 if run.wants_whole_gpus else run.demand.reserved
         if job.suite.exclusive and backend.is_local:

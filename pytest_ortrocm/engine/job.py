@@ -53,6 +53,7 @@ class Job:
     pytest: PytestPlan | None = None
     attempt: Attempt | None = None  # merges it with the suite's other shards, and judges the gates
     seconds: float | None = None  # how long it took before
+    failed_before: bool = False  # and --failed-first is given
     urgent: bool = False  # pytest is waiting for it, so it starts even after --maxfail has been reached
 
     @property

@@ -28,11 +28,12 @@ class Request:
     since: float = math.inf  # when it first had to reserve
     memory: int = 0  # the bytes that it reserves on each GPU; 0 for an exclusive lease
     ranks: int = 1
+    failed_before: bool = False  # and the user wants failures first
 
     @property
-    def priority(self) -> tuple[bool, int, float]:
+    def priority(self) -> tuple[bool, bool, int, float]:
         width = len(self.keys) if self.alone else self.gpus
-        return self.since == math.inf, -width, -self.seconds
+        return self.since == math.inf, not self.failed_before, -width, -self.seconds
 
 
 @dataclass(frozen=True)

@@ -49,11 +49,12 @@ def test_a_folded_run_neither_reads_nor_writes_a_baseline(project):
     baseline = project.write("speed.csv", "step,speed\n1,500\n")
     gate = """
         [suites.it.gates.speed]
-        actual = "${output_dir}/speed.csv"
+        actual = "{output_dir}/speed.csv"
         baseline = "speed.csv"
-        columns = { speed = { rtol = 0.1 } }
+        direction = "at_least"
+        rel_tol = 0.1
     """
-    project.manifest(it={"script": "it.py", "gpus": 2, "args": ["${output_dir}/speed.csv"]}, tables=gate)
+    project.manifest(it={"script": "it.py", "gpus": 2, "args": ["{output_dir}/speed.csv"]}, tables=gate)
     for args in ([], ["--rocm-update-baselines"]):
         run = project.run("--rocm-fold=2", *args)
         assert run.outcomes["it::speed"] == "skipped"

@@ -30,7 +30,7 @@ def test_a_filled_gpu_is_left_out_and_its_holder_named(machine):
     machine.manifest(**where("a", "b", "c"))
     run = machine.run()
     assert [machine.marked(name) for name in "abc"] == ["1"] * 3
-    assert re.search(rf"GPU 0 has 58 .*in use by .*{os.getpid()}", run.out)
+    assert re.search(rf"GPU 0 has 58.0 of 64 GiB in use by .*{os.getpid()}", run.out)
 
 
 def test_an_empty_gpu_is_preferred_to_one_in_light_use(machine):

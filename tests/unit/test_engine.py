@@ -42,7 +42,8 @@ class Bench:
     def submit(self, urgent=False, **gpus):
         jobs = []
         for name, number in gpus.items():
-            admitted = admission.admit(Suite(name=name, gpus=number, launcher="direct"), self.settings, self.folder)
+            suite = Suite(name=name, kind="command", target=("true",), gpus=number, launcher="direct")
+            admitted = admission.admit(suite, self.settings, self.folder)
             jobs.append(Job(admitted, name, self.folder, urgent=urgent))
             self._acts[name] = queue.SimpleQueue()
         self.engine.submit(jobs)

@@ -32,7 +32,7 @@ class Selection:
 
     def exclusion(self, name: str) -> str | None:
         """Why the case is excluded, if it is."""
-        own_name = re.sub(r"^[^:\[]*\.py::", "", name)  # in a suite of several files, without the file
+        own_name = re.sub(r"^[^:\[]*\.\w+::", "", name)  # in a suite of several files, without the file
         longer = {name, f"{self.suite}::{name}", f"{self.suite}::{own_name}"}
         return self.exclusions.of_case(own_name, longer, self.archs)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from pytest_ortrocm.internals import private
+from pytest_ortrocm.internals import gone, private
 from pytest_ortrocm.protocol.orders import CoverageSettings
 
 # Plugins that select tests, spread them or write reports, which is the controller's business. For each, how its
@@ -41,10 +41,12 @@ def timeout_setting(config: pytest.Config) -> float | None:
 def coverage_settings(config: pytest.Config) -> CoverageSettings | None:
     plugin = config.pluginmanager.get_plugin("_cov")
     if plugin is None and config.getoption("cov_source", None) and not config.getoption("no_cov", False):
-        private(None, "the plugin _cov", "pytest-cov")
+        raise gone("the plugin _cov", "pytest-cov")
     engine = private(plugin, "cov_controller", "pytest-cov") if plugin else None
     if not engine:
         return None
+    for name in ("topdir", "cov", "cov_source", "cov_branch", "cov_config"):
+        private(engine, name, "pytest-cov")
     return CoverageSettings(
         root=str(engine.topdir),
         data_file=os.path.join(engine.topdir, engine.cov.config.data_file),
@@ -79,6 +81,13 @@ def stop_retries_in_rank(config: pytest.Config) -> None:
     plugin = sys.modules.get(_RETRIES_INSIDE_A_TEST)
     if plugin and config.pluginmanager.is_registered(plugin):
         config.pluginmanager.unregister(plugin)
+
+
+def wants_own_process(item: pytest.Item) -> bool:
+    """Whether pytest-forked would keep what the test does to its process from the tests after it."""
+    if "pytest_forked" not in sys.modules:
+        return False
+    return bool(item.config.getoption("forked", False) or item.get_closest_marker("forked"))
 
 
 def repeat_count(config: pytest.Config) -> int:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
 
     HookFilter = Callable[[str, Sequence[HookImpl], Mapping[str, Any]], Sequence[HookImpl]]
 
+_partly_run_key = pytest.StashKey[set[str]]()
+
 
 def _get(owner: object, name: str) -> Any:
     return private(owner, name, "pytest")
@@ -30,7 +34,7 @@ def parse_known(config: pytest.Config, args: Sequence[str]) -> argparse.Namespac
 def option_actions(config: pytest.Config) -> Mapping[str, argparse.Action]:
     """Every option that this pytest knows by now, under each of its names."""
     parser = _get(config, "_parser")
-    arguments = parser.optparser if pytest.version_tuple >= (9,) else _get(parser, "_getparser")()
+    arguments = _get(parser, "optparser") if pytest.version_tuple >= (9,) else _get(parser, "_getparser")()
     actions: Mapping[str, argparse.Action] = private(arguments, "_option_string_actions", "Python")
     return actions
 
@@ -48,11 +52,45 @@ def run_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool:
 
 def tear_down_for(session: pytest.Session, nextitem: pytest.Item | None) -> None:
     """End the fixtures of earlier tests that the next item does not share."""
-    _get(session, "_setupstate").teardown_exact(nextitem)
+    _get(_get(session, "_setupstate"), "teardown_exact")(nextitem)
+
+
+def applies_skip_marks(hook: HookImpl) -> bool:
+    return hook.plugin is skipping
 
 
 def held_back_by_marks(item: pytest.Item) -> str | None:
-    """Why pytest's own marks keep the item from running, if they do."""
+    """Why pytest's own marks keep the item from running, if they do and this pytest can tell."""
+    return None if may_be_another_in_ranks(item) else _held_back_here(item)
+
+
+def may_be_another_in_ranks(item: pytest.Item) -> bool:
+    """Whether marks hold the item back here, while the ranks may give its id to a sibling that is to run.
+
+    An id such as ``cfg0`` is a position. If the values come from a set, their order depends on the hash seed, and
+    this process's own cannot be passed on.
+    """
+    if not _has_positional_id(item) or os.environ.get("PYTHONHASHSEED", "").isdecimal():
+        return False
+    stash = item.session.stash
+    if _partly_run_key not in stash:
+        running = [other for other in item.session.items if _has_positional_id(other) and not _held_back_here(other)]
+        stash[_partly_run_key] = {_function_of(other) for other in running}
+    return _function_of(item) in stash[_partly_run_key] and _held_back_here(item) is not None
+
+
+def _has_positional_id(item: pytest.Item) -> bool:
+    callspec = getattr(item, "callspec", None)
+    if callspec is None:
+        return False
+    return any(re.search(rf"(^|-){re.escape(name)}\d", callspec.id) for name in callspec.params)
+
+
+def _function_of(item: pytest.Item) -> str:
+    return item.nodeid.partition("[")[0]
+
+
+def _held_back_here(item: pytest.Item) -> str | None:
     evaluate_skip = _get(skipping, "evaluate_skip_marks")
     evaluate_xfail = _get(skipping, "evaluate_xfail_marks")
     try:

@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from pytest_ortrocm.internals import gone
+from pytest_ortrocm.internals import gone, private
 from pytest_ortrocm.internals.of_pytest import base_temp
 
 
@@ -30,7 +30,7 @@ def worker_output(holder: object) -> dict[str, Any]:
 def stop_dealing(config: pytest.Config, reason: str) -> None:
     """In the controller: give the workers no more tests."""
     session = config.pluginmanager.get_plugin("dsession")
-    if session and not session.shouldstop:
+    if session and not private(session, "shouldstop", "pytest-xdist"):
         session.shouldstop = reason
 
 
@@ -43,6 +43,8 @@ def shared_folder(config: pytest.Config) -> Path | None:
         raise pytest.UsageError("pytest-ortrocm needs pytest's tmpdir plugin to keep xdist's workers apart")
     if not is_worker(config):
         return own
+    if "workerid" not in worker_input(config):
+        raise gone("workerid", "pytest-xdist")
     if own.name == f"popen-{worker_input(config)['workerid']}":
         return own.parent
     if not config.getoption("basetemp"):

@@ -19,7 +19,7 @@ class Case:
     detail: str = ""  # the whole explanation of a failure
     duration: float = 0.0
     when: str = "call"  # the pytest phase that decided the outcome
-    # If its teardown failed after an earlier phase had not simply passed: each phase, its outcome and its message.
+    # If neither its teardown nor an earlier phase simply passed: each of the two, its outcome and its message.
     phases: list[tuple[str, Outcome, str]] = field(default_factory=list)
     file: str | None = None
     line: int | None = None  # from 1

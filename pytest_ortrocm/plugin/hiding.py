@@ -1,32 +1,36 @@
 """Keeping the files that suites run out of this pytest, without letting their tests vanish."""
 
-from collections.abc import Generator
-from fnmatch import fnmatch
+from collections.abc import Generator, Iterable
 from pathlib import Path
 
 import pytest
 
+from pytest_ortrocm.internals.of_pytest import option_actions
 from pytest_ortrocm.plugin.context import Context
 from pytest_ortrocm.plugin.manifests import Manifests
-from pytest_ortrocm.spec.own_files import own_files
+from pytest_ortrocm.spec.own_files import Claim, own_files
+from pytest_ortrocm.spec.search import is_manifest
 from pytest_ortrocm.words import some
-
-SuiteName = tuple[Path, str]  # the manifest, and the suite in it
 
 
 class Hiding:
+    """Hides the files that suites run, and says so wherever that leaves a test without its suite."""
+
     def __init__(self, context: Context, manifests: Manifests) -> None:
         self.context = context
         self.config = context.config
         self.manifests = manifests
-        self._owners: dict[Path, list[SuiteName]] = {}
+        self._claims: dict[Path, list[Claim]] = {}
         self._hidden: set[Path] = set()
+        shell = self.config.invocation_params.dir
+        switches = {name for name, action in option_actions(self.config).items() if action.nargs == 0}
         for path, document in manifests.documents.items():
-            for file, names in own_files(path, document, context.vars, self.config.invocation_params.dir).items():
-                self._owners.setdefault(file, []).extend((path, name) for name in names)
+            for file, claims in own_files(path, document, context.vars, shell, switches).items():
+                self._claims.setdefault(file, []).extend(claims)
 
-    def _owners_of(self, path: Path) -> list[SuiteName]:
-        return [owner for place in (path, *path.parents) for owner in self._owners.get(place, ())]
+    def _owners_of(self, path: Path) -> list[Claim]:
+        claims = [claim for place in (path, *path.parents) for claim in self._claims.get(place, ())]
+        return [claim for claim in claims if claim.covers(path) or claim in self._claims.get(path, ())]
 
     def _named_paths(self) -> list[Path]:
         return [self.manifests.path_of(arg) for arg in self.config.args]
@@ -34,25 +38,32 @@ class Hiding:
     @pytest.hookimpl(wrapper=True)
     def pytest_ignore_collect(self, collection_path: Path) -> Generator[None, bool | None, bool | None]:
         ignored = yield
-        if ignored or not self._owners_of(collection_path):
+        if ignored or not self._is_run_whole(collection_path):
             return ignored
         if any(path.is_relative_to(collection_path) for path in (*self.manifests.paths, *self._named_paths())):
             return ignored
         self._hidden.add(collection_path)
         return True
 
+    def _is_run_whole(self, path: Path) -> bool:
+        owners = self._owners_of(path)
+        if not owners or not all(owner.ignored for owner in owners):
+            return bool(owners)
+        return all(self._owners_of(file) for file in _files_in(path))
+
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        if self._owners:
-            self._name_suites_left_out()
+        if self._claims:
+            self._name_suites_left_out(session)
             self._warn_of_files_without_a_lease(session.items)
 
-    def _name_suites_left_out(self) -> None:
+    def _name_suites_left_out(self, session: pytest.Session) -> None:
         named = self._named_paths()
-        left_out: dict[SuiteName, list[Path]] = {}
+        left_out: dict[Claim, list[Path]] = {}
         for path in sorted(self._hidden):
             owners = self._owners_of(path)
-            was_asked_for = any(path.is_relative_to(start) for start in named) and self._holds_tests(path)
-            if was_asked_for and not any(self.manifests.is_collected(*owner) for owner in owners):
+            if any(self.manifests.is_collected(owner.manifest, owner.suite) for owner in owners):
+                continue
+            if any(path.is_relative_to(start) for start in named) and _holds_tests(session, path):
                 left_out.setdefault(owners[0], []).append(path)
         notes = self.context.notes
         for owner, paths in left_out.items():
@@ -62,12 +73,10 @@ class Hiding:
                 f"{files} did not run: the suite {suite} runs it, and is outside the paths being collected. "
                 f"Add {suite.partition('::')[0]} to the command line or to testpaths."
             )
-            (notes.errors if self.context.strict else notes.warnings).append(message)
-
-    def _holds_tests(self, path: Path) -> bool:
-        patterns = self.config.getini("python_files")
-        files = path.rglob("*.py") if path.is_dir() else [path]
-        return any(fnmatch(file.name, pattern) for file in files for pattern in patterns)
+            if self.context.strict:
+                notes.errors.append(message)
+            else:
+                notes.warnings.append(message)
 
     def _warn_of_files_without_a_lease(self, items: list[pytest.Item]) -> None:
         """Only a file that the command line names outright gets this far."""
@@ -81,6 +90,20 @@ class Hiding:
                     str(path),
                 )
 
-    def _typed(self, owner: SuiteName) -> str:
-        manifest, name = owner
-        return self.context.typed_id(f"{manifest}::{name}")
+    def _typed(self, owner: Claim) -> str:
+        return self.context.typed_id(f"{owner.manifest}::{owner.suite}")
+
+
+def _files_in(path: Path) -> Iterable[Path]:
+    if not path.is_dir():
+        return [path]
+    return (file for file in path.rglob("*") if file.is_file())
+
+
+def _holds_tests(session: pytest.Session, path: Path) -> bool:
+    """Whether pytest or a plugin has a collector for a file there. Making one imports nothing."""
+    for file in _files_in(path):
+        hooks = session.gethookproxy(file)
+        if not is_manifest(file.name) and hooks.pytest_collect_file(file_path=file, parent=session):
+            return True
+    return False

@@ -17,6 +17,7 @@ from pytest_ortrocm.plugin.context import Context
 from pytest_ortrocm.plugin.entries import Entry, Verdict
 from pytest_ortrocm.plugin.facts import facts_of
 from pytest_ortrocm.plugin.running import Running
+from pytest_ortrocm.plugin.strictness import TESTED_NOTHING
 from pytest_ortrocm.report import text
 from pytest_ortrocm.schedule.supply import Skip
 from pytest_ortrocm.words import first_line, paragraphs
@@ -56,8 +57,10 @@ class Replay:
             return [hook for hook in hooks if hook.plugin_name != "pdbinvoke"]  # the rank has had its debugger
         if name == "pytest_runtest_protocol":
             return [hook for hook in hooks if not hook.function.__module__.startswith(of_plugins.ISOLATING_PLUGINS)]
+        if of_pytest.may_be_another_in_ranks(entry.item):
+            return [hook for hook in hooks if hook.plugin is self]
         if entry.hooks_run_in_ranks:
-            return [hook for hook in hooks if hook.plugin is self or hook.plugin_name == "skipping"]
+            return [hook for hook in hooks if hook.plugin is self or of_pytest.applies_skip_marks(hook)]
         return hooks
 
     @pytest.hookimpl(trylast=True)
@@ -96,6 +99,8 @@ class Replay:
             entry.shown = self._made_safe(entry, self.running.loop.verdict(entry))
         assert entry.shown
         self._phases = self._phases_of(entry, entry.shown)
+        if "setup" in self._phases:  # pytest-retry goes on to the call, whatever came of the set-up
+            self._phases["call"] = self._phases["setup"]
 
     def _made_safe(self, entry: Entry, verdict: Verdict) -> Verdict:
         if isinstance(verdict, Skip) or verdict is entry.shown:
@@ -107,6 +112,7 @@ class Replay:
                 case.repeat = command_line.repeat(entry, case.name if entry.is_suite else "")
         text.make_safe(result, self.context.secrets.safe)
         for case in result.cases:
+            case.phases = [(when, outcome, self.context.secrets.safe(said)) for when, outcome, said in case.phases]
             if not entry.is_suite:
                 entry.item.user_properties += case.properties
             _record_warnings(entry.item, case)
@@ -138,7 +144,7 @@ class Replay:
             reasons[_SHOWN_REASONS:] = ["..."]
         headline = f"all {len(cases)} cases skipped: {'; '.join(reasons)}"
         if self.context.strict and not all(case.excluded for case in cases):
-            return _Phase("failed", headline, f"{headline}\n--rocm-strict fails a suite that tested nothing.")
+            return _Phase("failed", headline, f"{headline}\n{TESTED_NOTHING}")
         return _Phase("skipped", headline)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -205,6 +211,8 @@ def _is_expected_to_fail(item: pytest.Item) -> bool:
 
 def _phases_of_case(case: Case, result: Result) -> dict[str, _Phase]:
     phases = {"call": _Phase("passed", "")}
+    for when, outcome, message in case.phases:
+        phases[when] = _Phase(outcome, first_line(message), message)
     if case.outcome in ("failed", "notrun"):
         phases[case.when] = _Phase("failed", case.message, text.case_failure(case, output=False), case.where)
         return phases

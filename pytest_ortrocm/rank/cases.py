@@ -11,10 +11,10 @@ import pytest
 
 from pytest_ortrocm.helpers import gpu_runtime, inspection
 from pytest_ortrocm.helpers.this_rank import Rank, clip
-from pytest_ortrocm.internals import of_pytest
+from pytest_ortrocm.internals import of_plugins, of_pytest
 from pytest_ortrocm.protocol import channel, events
 from pytest_ortrocm.protocol.orders import PytestPlan, RunCases
-from pytest_ortrocm.rank.identity import key_of
+from pytest_ortrocm.rank.identity import key_of, made_unique
 from pytest_ortrocm.rank.listing import Listing
 from pytest_ortrocm.rank.marks import merged_arguments, our_marks
 from pytest_ortrocm.rank.verdicts import verdict_of
@@ -54,6 +54,8 @@ class Cases:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         rank = self.rank
         keys = [key_of(item) for item in session.items]
+        if self.plan.base:
+            keys = made_unique(keys)
         items = dict(zip(keys, session.items, strict=True))
         shadowed = rank.preloaded.shadowed() if rank.preloaded else None
         cases = self.listing.cases(session.items, keys)
@@ -85,6 +87,8 @@ class Cases:
         self._number += 1
         inspection.case_started()
         gpu_runtime.reset_peak_memory()
+        if of_plugins.wants_own_process(item):
+            nextitem = None
         start = _clock()
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=nextitem)
         if self.rank.is_fork:  # the test's own child came back here, and must not take the rank's next order
@@ -114,7 +118,7 @@ class Cases:
         if session.shouldfail or session.shouldstop:
             done.stop = clip(str(session.shouldfail or session.shouldstop))
             done.interrupts = not session.shouldfail
-        if progress.misused or self.rank.lease_check.needs_fresh_launch():
+        if progress.misused or self.rank.lease_check.needs_fresh_launch() or of_plugins.wants_own_process(item):
             done.spoiled = True
         elif progress.unusual or self._expects_gpu_error(item):
             done.spoiled = gpu_runtime.context_is_spoiled()

@@ -33,3 +33,13 @@ def key_of(node: Node) -> str:
         key = f"{key_of(node.parent)}::{node.name}"
     occurrence = node.stash.get(_occurrence, 0)
     return f"{key}#{occurrence}" if occurrence else key
+
+
+def made_unique(keys: Sequence[str]) -> list[str]:
+    """Items that a hook added after collection have not been numbered."""
+    seen: Counter[str] = Counter()
+    unique = []
+    for key in keys:
+        unique.append(f"{key}+{seen[key]}" if seen[key] else key)
+        seen[key] += 1
+    return unique

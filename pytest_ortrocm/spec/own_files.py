@@ -5,57 +5,89 @@ The controlling pytest must not import these. A file that is only an argument, a
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from pytest_ortrocm.spec.filling import matches
 from pytest_ortrocm.spec.variables import EmptyVar, Variables
 
-_RUNS_A_SCRIPT = re.compile(r"python[\d.]*|torchrun|deepspeed|torch\.distributed\.(run|launch)|coverage")
+_RUNS_A_SCRIPT = re.compile(r"python[\d.]*|torchrun|deepspeed|accelerate|torch\.distributed\.(run|launch)|mpi4py")
 _RUNS_TESTS = ("pytest", "py.test", "unittest")
-_LEAVES_OUT = ("--ignore", "--ignore-glob", "--deselect")
+_LONE_OPTION = re.compile(r"-\w|--[^=]+")  # it has no value joined to it
 
 
-def own_files(path: Path, document: dict[str, Any], given: Mapping[str, str], shell: Path) -> dict[Path, list[str]]:
-    """Each file or folder, with the names of the suites that run it."""
+@dataclass(frozen=True)
+class Claim:
+    """A suite runs a file, or the files in a folder."""
+
+    manifest: Path
+    suite: str
+    ignored: tuple[str, ...]  # patterns for what its args leave out
+
+    def covers(self, path: Path) -> bool:
+        places = [str(place) for place in (path, *path.parents)]
+        return not any(fnmatch(place, pattern) for pattern in self.ignored for place in places)
+
+
+def own_files(
+    path: Path, document: dict[str, Any], given: Mapping[str, str], shell: Path, switches: Collection[str]
+) -> dict[Path, list[Claim]]:
+    """Each file or folder, with the suites that run it. ``switches`` are pytest's options that take no value."""
     declared = {name: str(value) for name, value in _table(document.get("vars")).items()}
     variables = Variables(declared, given, {}, path.parent, shell)
     defaults = _table(document.get("defaults"))
-    found: dict[Path, list[str]] = {}
+    found: dict[Path, list[Claim]] = {}
     for name, keys in _table(document.get("suites")).items():
-        for template in _templates(defaults, _table(keys)):
-            with suppress(EmptyVar, KeyError, RecursionError):
-                for match in matches(Path(variables.path(template.strip()))):
-                    found.setdefault(Path(match), []).append(name)
+        ignored = _filled(_ignored({**defaults, **_table(keys)}), variables)
+        claim = Claim(path, name, tuple(ignored))
+        for pattern in _filled(_templates(defaults, _table(keys), switches), variables):
+            for match in matches(Path(pattern)):
+                found.setdefault(Path(match), []).append(claim)
     return found
 
 
-def _templates(defaults: dict[str, Any], own: dict[str, Any]) -> Iterator[str]:
+def _filled(templates: Iterable[str], variables: Variables) -> Iterator[str]:
+    for template in templates:
+        with suppress(EmptyVar, KeyError, RecursionError):
+            yield str(variables.path(template.strip()))
+
+
+def _ignored(keys: dict[str, Any]) -> Iterator[str]:
+    words = [part for word in _words(keys.get("args")) for part in word.split("=", 1)]
+    for option, value in pairwise(words):
+        if option in ("--ignore", "--ignore-glob"):
+            yield os.path.join(str(keys.get("cwd", "")), value)
+
+
+def _templates(defaults: dict[str, Any], own: dict[str, Any], switches: Collection[str]) -> Iterator[str]:
     keys = {**defaults, **own}
     source = own if own.keys() & {"pytest", "script", "command", "gtest"} else defaults
     yield from _words(source.get("pytest"))
     yield from _words(source.get("script"))
     args = _words(keys.get("args"))
     if "pytest" in source:
-        files = _test_files(args)
+        files = _test_files(args, switches)
     elif "command" in source:
-        files = _run_by(_words(source["command"]) + args)
+        files = _run_by(_words(source["command"]) + args, switches)
     else:
         files = []
     for file in files:
         yield os.path.join(str(keys.get("cwd", "")), file)
 
 
-def _run_by(command: Sequence[str]) -> list[str]:
+def _run_by(command: Sequence[str], switches: Collection[str]) -> list[str]:
     """The Python files that a command runs."""
     runs_script = False
     for position, word in enumerate(command):
         name = os.path.basename(word)
         if name in _RUNS_TESTS:
-            return _test_files(command[position + 1 :])
-        if _RUNS_A_SCRIPT.fullmatch(name):
+            return _test_files(command[position + 1 :], switches)
+        if _RUNS_A_SCRIPT.fullmatch(name) or (name == "coverage" and "run" in command):
             runs_script = True
         elif word in ("-m", "-c"):
             runs_script = False
@@ -64,10 +96,11 @@ def _run_by(command: Sequence[str]) -> list[str]:
     return []
 
 
-def _test_files(args: Sequence[str]) -> list[str]:
+def _test_files(args: Sequence[str], switches: Collection[str]) -> list[str]:
     files = []
-    for before, word in zip(["", *args], args, strict=False):
-        if word.endswith(".py") and not word.startswith("-") and before not in _LEAVES_OUT:
+    for before, word in pairwise(["", *args]):
+        may_be_a_value = _LONE_OPTION.fullmatch(before) and before not in switches
+        if word.endswith(".py") and not word.startswith("-") and not may_be_a_value:
             files.append(word)
     return files
 

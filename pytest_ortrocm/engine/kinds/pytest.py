@@ -148,6 +148,8 @@ class _Session:
         self.memory.note(turn.name, attempt.memory_held)
         if not attempt.sound:
             self.launch.stop()  # so that whatever ending it reveals is known before the result goes out
+        if attempt.stop and self.run.job.admitted.manifest and attempt.case.outcome != "failed":
+            self.run.fail(Problem(f"its pytest session was stopped after {turn.name}: {attempt.stop}"))
         self.run.report(turn, attempt.case, attempt.stop, interrupts=attempt.interrupts)
         return attempt.sound
 

@@ -58,6 +58,7 @@ class CaseRun:
         self.problem = judge(self.case, self._step, verdicts, finished=finished)
         if finished:
             self.case.duration = max(done.duration for done in self._done.values())
+            self._note_phases()
         else:
             self.case.duration = CLOCK.now() - start
             if self.case.when == "teardown":
@@ -105,6 +106,15 @@ class CaseRun:
                 if verdict.unexpected_pass:  # a strict xfail is met if any rank fails
                     verdicts[rank] = Verdict(outcome="xpassed")
         return without_skips(verdicts) if self._partial_skips else verdicts
+
+    def _note_phases(self) -> None:
+        """pytest reports a teardown's outcome beside the test's own, and not in its place."""
+        verdicts = [verdict for phases in self._phases.values() for verdict in phases]
+        verdicts.sort(key=lambda verdict: (verdict.outcome != "failed", verdict.time))
+        own = next((verdict for verdict in verdicts if verdict.when != "teardown"), None)
+        teardown = next((verdict for verdict in verdicts if verdict.when == "teardown"), None)
+        if own and teardown and self.case.outcome in (own.outcome, teardown.outcome):
+            self.case.phases = [(verdict.when, verdict.outcome, verdict.message) for verdict in (own, teardown)]
 
     def _attach_reports(self) -> None:
         case = self.case

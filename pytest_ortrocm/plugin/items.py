@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import pytest
@@ -27,15 +27,17 @@ class ManifestItem(pytest.Item):
 
     cls = None
     instance = None
-    module = ModuleType("suites")
-    fixturenames: tuple[str, ...] = ()
 
     def __init__(self, *, kind: str, line: int, **options: Any) -> None:
         super().__init__(**options)
         self.line = line
         self.originalname = self.name.partition("[")[0]
         self.function = self.obj = _pytest_suite if kind == "pytest" else _any_suite
+        self.module = ModuleType("suites")
+        self.module.__file__ = str(self.path)
         self.funcargs: dict[str, object] = {}
+        self.fixturenames: list[str] = []
+        self._fixtureinfo = SimpleNamespace(argnames=(), initialnames=(), names_closure=[], name2fixturedefs={})
 
     def _initrequest(self) -> None:
         """Plugins that run an item again call this, as pytest does for functions."""

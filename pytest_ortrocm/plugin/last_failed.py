@@ -19,9 +19,14 @@ def _stored(config: pytest.Config) -> dict[str, list[str]]:
     return {nodeid: list(map(str, names)) for nodeid, names in stored.items() if isinstance(names, list)}
 
 
+def _failed_last_time(config: pytest.Config, nodeid: str) -> bool:
+    """From pytest 9.2, the table's keys are objects and not strings."""
+    return nodeid in map(str, of_pytest.last_failed(config))
+
+
 def cases_passed_before(config: pytest.Config, nodeid: str) -> frozenset[str]:
     """The suite's cases that ``--lf`` leaves out. Any other runs, so also one that never ran or is new."""
-    if not config.getoption("lf", False) or nodeid not in of_pytest.last_failed(config):
+    if not config.getoption("lf", False) or not _failed_last_time(config, nodeid):
         return frozenset()
     return frozenset(_stored(config).get(nodeid, ()))
 
@@ -36,12 +41,11 @@ class LastFailed:
         facts = facts_on(report)
         if not (facts and facts["has_cases"]):
             return (yield)
-        failed = of_pytest.last_failed(self.config)
-        had_failed = report.nodeid in failed
+        had_failed = _failed_last_time(self.config, report.nodeid)
         self._update(report, facts, had_failed)
         yield
         if had_failed and facts["in_part"]:  # that some of its cases pass does not take a suite off the list
-            failed[report.nodeid] = True
+            of_pytest.last_failed(self.config)[getattr(report, "id", report.nodeid)] = True
         return None
 
     def _update(self, report: pytest.TestReport, facts: Facts, had_failed: bool) -> None:

@@ -198,6 +198,8 @@ class Planner:
             parts = self._shard_count(admitted)
         elif suite.locks or suite.exclusive:
             parts = 1
+        elif suite.launcher == "self" and self.expected_seconds(entries) is None:
+            parts = self._room(admitted)  # a test that starts its own ranks costs about as much as a launch
         else:
             worthwhile = max(len(entries) // TESTS_FOR_A_LAUNCH, total // SECONDS_FOR_A_LAUNCH)
             parts = int(min(self._room(admitted), worthwhile))

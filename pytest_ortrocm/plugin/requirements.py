@@ -172,6 +172,12 @@ def _parse_keys(text: str) -> dict[str, Any]:
         call = ast.parse(f"marker({text}\n)", mode="eval").body
         if not isinstance(call, ast.Call) or call.args or not isinstance(call.func, ast.Name):
             raise wrong
-        return {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
+        pairs = [(str(keyword.arg), ast.literal_eval(keyword.value)) for keyword in call.keywords]
     except (SyntaxError, ValueError, TypeError, RecursionError):
         raise InputError(f"{wrong}; a shell removes quotes unless the whole value is in single ones") from None
+    keys: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in keys:
+            raise InputError(f"{key} is given twice")
+        keys[key] = value
+    return keys

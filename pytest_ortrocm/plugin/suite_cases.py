@@ -87,7 +87,10 @@ class CaseLister:
 
     def _item(self, suite: Entry, parent: SuiteCases, case: FoundCase, *, is_gate: bool) -> CaseItem:
         name = self.context.secrets.safe(case.name)
-        item = CaseItem.from_parent(parent, name=name, kind=suite.suite.kind, line=getattr(suite.item, "line", 0))
+        # From pytest 9.2, an id made from a name that holds :: or [ differs from the one that --lf reads back.
+        nodeid = f"{parent.nodeid}::{name}"
+        line = getattr(suite.item, "line", 0)
+        item = CaseItem.from_parent(parent, name=name, nodeid=nodeid, kind=suite.suite.kind, line=line)
         item.listed = case
         item.stash[entry_key] = replace(
             suite, item=item, key=case.key, name=case.name, is_gate=is_gate, batch=parent.nodeid, named_cases=[]

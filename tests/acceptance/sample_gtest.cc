@@ -41,6 +41,16 @@ TEST(Ranks, OneSkips) {
 }
 TEST(Ranks, AllPass) {}
 
+TEST(Ranks_Crash, Before) {}
+TEST(Ranks_Crash, OnRank1) {  // rank 0 waits for it, as in a collective
+  const auto arrived = Env("ORTROCM_OUTPUT_DIR") + "/arrived";
+  if (Env("RANK") == "0") std::ofstream{arrived}, sleep(600);
+  while (access(arrived.c_str(), F_OK)) usleep(1000);
+  std::abort();
+}
+TEST(Ranks_Crash, After) {}
+TEST(Ranks_Quiet, FailsOnRank1) { EXPECT_EQ(Env("RANK"), "0"); }
+
 struct BadSetUp : testing::Test {
   static void SetUpTestSuite() {
     if (!Env("CRASH").empty()) std::abort();
@@ -69,9 +79,11 @@ int main(int argc, char** argv) {
     const auto name = "WithANameLongEnoughToOverflowOneArgument" + std::to_string(n);
     testing::RegisterTest("Many", name.c_str(), nullptr, nullptr, __FILE__, __LINE__, [] { return new Many; });
   }
-  if (!Env("SILENT").empty()) {
-    auto& listeners = testing::UnitTest::GetInstance()->listeners();
-    delete listeners.Release(listeners.default_result_printer());
-  }
+  auto& listeners = testing::UnitTest::GetInstance()->listeners();
+  const auto lacks = [](const char* part) {
+    return Env("RANK") != "0" && Env("RANK_0_ALONE").find(part) != std::string::npos;
+  };
+  if (!Env("SILENT").empty() || lacks("printer")) delete listeners.Release(listeners.default_result_printer());
+  if (lacks("report")) delete listeners.Release(listeners.default_xml_generator());
   return RUN_ALL_TESTS();
 }

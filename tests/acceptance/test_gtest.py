@@ -38,7 +38,7 @@ def cases(run, suite="it"):
 def test_each_test_is_a_case_with_its_message_file_and_line(project, binary):
     project.setenv("GTEST_FILTER", "Nothing.*")
     project.setenv("GTEST_TOTAL_SHARDS", "9")
-    defaults = {"gtest": binary, "filter": "-Fault.*:Ranks.*:BadSetUp.*"}
+    defaults = {"gtest": binary, "filter": "-Fault.*:Ranks*:BadSetUp.*"}
     project.manifest(defaults=defaults, it={}, silent={"env": {"SILENT": 1}})
     run = project.run("-o", "junit_family=xunit1")
     assert cases(run) == cases(run, "silent") == ORDINARY
@@ -112,3 +112,47 @@ def test_shards_that_list_different_tests_fail(project, binary):
     project.write("uneven", f'#!/bin/sh\nMANY=$((ORTROCM_DEVICES + 3)) exec {binary} "$@"').chmod(0o755)
     project.manifest(it={"gtest": "uneven", "filter": "Many.*", "gpus": 1, "shards": 2})
     assert project.run("--rocm-emulate=2").message("it").startswith("the shards listed different tests")
+
+
+def test_tests_as_items(project, binary):
+    project.install_plugin("pytest-repeat")
+    project.use_plugins("xdist.plugin", "pytest_rerunfailures", "pytest_repeat")
+    project.manifest(it={"gtest": binary, "filter": "-Fault.H*:Ranks*:BadSetUp.*"})
+    faults = {"Fault.Before": "passed", "Fault.Crashes": "failed", "Fault.Exits": "failed", "Fault.After": "passed"}
+    assert cases(project.run("--rocm-cases")) == {**ORDINARY, **faults}
+    failed = {name: outcome for name, outcome in ORDINARY.items() if outcome == "failed"}
+    assert cases(project.run("--rocm-cases", "--lf", "-k", "not Fault", "-n2")) == failed
+    run = project.run("--rocm-cases", "--count=2", "--reruns=1", "-k", "IsEven or DISABLED")
+    assert "= 2 failed, 2 passed, 2 skipped, 22 deselected, 2 rerun" in run.out
+
+
+def test_x_stops_the_binary_and_lf_runs_what_failed_or_never_ran(project, binary):
+    project.manifest(it={"gtest": binary, "filter": "Plain.Passes:Plain.Fails:Fault.Hangs:Fault.After"})
+    assert project.run("-x").status == 1
+    run = project.run("--lf", "--deselect=suites.toml::it::Fault.Hangs")
+    assert cases(run) == {"Plain.Fails": "failed", "Fault.After": "passed"}
+
+
+@pytest.mark.parametrize("mute", ["printer", "report", "printer,report"])
+def test_a_binary_in_which_only_rank_0_prints_or_reports(project, binary, mute):
+    defaults = {"gtest": binary, "launcher": "mpirun", "ranks": 2, "env": {"RANK_0_ALONE": mute}}
+    project.manifest(
+        defaults=defaults,
+        good={"filter": "Plain.Passes:Plain.Skips"},
+        it={"filter": "Ranks_Crash.*"},
+        quiet={"filter": "Ranks_Quiet.*"},
+    )
+    run = project.run()
+    assert run.outcomes["good"] == "passed"
+    assert cases(run, "good") == {"Plain.Passes": "passed", "Plain.Skips": "skipped"}
+    assert cases(run) == {
+        "Ranks_Crash.Before": "passed",
+        "Ranks_Crash.OnRank1": "failed",
+        "Ranks_Crash.After": "passed",
+    }
+    assert run.message("it::Ranks_Crash.OnRank1").startswith("rank 1: killed by SIGABRT")
+    assert run.outcomes["quiet"] == "failed"
+    if mute == "printer,report":
+        assert run.message("quiet").startswith("rank 1 exited with code 1")
+    else:
+        assert run.message("quiet::Ranks_Quiet.FailsOnRank1").startswith("rank 1: Expected equality")

@@ -16,7 +16,7 @@ from pytest_ortrocm.plugin.adopt import spawning
 from pytest_ortrocm.plugin.adopt.gpu_counts import GpuCounts
 from pytest_ortrocm.plugin.adopt.machine import marked_rank
 
-_PRELOAD = ("deepspeed", "torch._dynamo", "torch.utils.cpp_extension")
+PRELOAD = ("deepspeed", "torch._dynamo", "torch.utils.cpp_extension")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -35,7 +35,7 @@ def pytest_rocm_requirements(item: pytest.Item) -> dict[str, Any] | None:
         return None
     known = [size for size in sizes if size is not None]
     wanted = max([*known, *needs.values()]) if known and known == sizes else None
-    arguments = spawning.requirements(item, wanted, preload=_PRELOAD)
+    arguments = spawning.requirements(item, wanted, preload=PRELOAD)
     if sequential:
         arguments["exclusive"] = True
     return arguments
@@ -67,7 +67,7 @@ def _world_size(item: pytest.Function) -> object:
 
 def _most(size: object) -> int | None:
     """The harness runs a test once for each size of a list, one after the other."""
-    sizes = list(size) if isinstance(size, list | tuple | range) else [size]
+    sizes: list[Any] = list(size) if isinstance(size, list | tuple | range) else [size]
     if not sizes or not all(isinstance(each, int) for each in sizes):
         return None
     return max(int(each) for each in sizes)

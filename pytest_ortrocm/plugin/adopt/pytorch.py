@@ -12,7 +12,7 @@ from pytest_ortrocm.plugin.adopt.gpu_counts import GpuCounts
 from pytest_ortrocm.plugin.adopt.machine import marked_rank
 
 _HARNESS = "torch.testing._internal.common_distributed"
-_PRELOAD = ("torch", _HARNESS)
+PRELOAD = ("torch", _HARNESS)
 _CLASSES = {"MultiProcessTestCase", "MultiProcContinuousTest", "MultiProcContinousTest"}  # torch 2.4 has the last
 _DYNAMO_SET_UP = "_dynamo_dist_per_rank_init"  # it always takes the same port
 _DYNAMO_PORT = "6789"
@@ -32,7 +32,7 @@ def pytest_rocm_requirements(item: pytest.Item) -> dict[str, Any] | None:
     required = max((number for number, allows_cpu in guards if not allows_cpu), default=0)
     if wanted is not None:
         wanted = max([wanted, *(number for number, _ in guards)])
-    arguments = spawning.requirements(item, wanted, required=required, preload=_PRELOAD)
+    arguments = spawning.requirements(item, wanted, required=required, preload=PRELOAD)
     if hasattr(getattr(item, "module", None), _DYNAMO_SET_UP):
         arguments["locks"] = [*arguments.get("locks", ()), spawning.port_lock(_DYNAMO_PORT)]
     if _runs_in_every_rank(cls):

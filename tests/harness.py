@@ -17,9 +17,11 @@ from pathlib import Path
 import psutil
 import pytest
 
+from pytest_ortrocm.spec import extensions
+
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
-LAUNCHERS = ["direct", "mpirun", "deepspeed", "torchrun"]
+LAUNCHERS = [name for name in extensions.LAUNCHERS if name != "self"]  # which is "direct" without rank variables
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the real data files beside the checkout")
 
 # For scripts and tests that run in ranks: leave a mark, and wait for another's.

@@ -54,7 +54,8 @@ def test_a_folded_run_neither_reads_nor_writes_a_baseline(project):
         direction = "at_least"
         rel_tol = 0.1
     """
-    project.manifest(it={"script": "it.py", "gpus": 2, "args": ["{output_dir}/speed.csv"]}, tables=gate)
+    it = {"script": "it.py", "gpus": 2, "launcher": "mpirun", "args": ["{output_dir}/speed.csv"]}
+    project.manifest(it=it, tables=gate)
     for args in ([], ["--rocm-update-baselines"]):
         run = project.run("--rocm-fold=2", *args)
         assert run.outcomes["it::speed"] == "skipped"

@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import sys
+from itertools import cycle
 from pathlib import Path
 
 import psutil
@@ -36,7 +37,7 @@ def start_stubborn(project, launcher="mpirun", *args, preload=(), **options):
     return started, [project.await_mark(f"rank-{rank}") for rank in range(1 if launcher == "direct" else 2)]
 
 
-@pytest.mark.parametrize(("launcher", "number"), list(zip(LAUNCHERS, [signal.SIGINT, signal.SIGTERM] * 2, strict=True)))
+@pytest.mark.parametrize(("launcher", "number"), list(zip(LAUNCHERS, cycle([signal.SIGINT, signal.SIGTERM]))))
 def test_an_interrupt_ends_the_ranks_and_reports_the_results_so_far(project, launcher, number):
     started, ranks = start_stubborn(project, launcher, "--rocm-report=report", start_new_session=True)
     os.killpg(started.process.pid, number)  # as a terminal does

@@ -19,19 +19,21 @@ def _stored(config: pytest.Config) -> dict[str, list[str]]:
     return {nodeid: list(map(str, names)) for nodeid, names in stored.items() if isinstance(names, list)}
 
 
-def _failed_last_time(config: pytest.Config, nodeid: str) -> bool:
-    """From pytest 9.2, the table's keys are objects and not strings."""
-    return nodeid in map(str, of_pytest.last_failed(config))
+def failed_ids(config: pytest.Config) -> set[str]:
+    """The node ids that pytest has down as failed. From pytest 9.2, its own keys are objects and not strings."""
+    return set(map(str, of_pytest.last_failed(config)))
 
 
 def cases_passed_before(config: pytest.Config, nodeid: str) -> frozenset[str]:
     """The suite's cases that ``--lf`` leaves out. Any other runs, so also one that never ran or is new."""
-    if not config.getoption("lf", False) or not _failed_last_time(config, nodeid):
+    if not config.getoption("lf", False) or nodeid not in failed_ids(config):
         return frozenset()
     return frozenset(_stored(config).get(nodeid, ()))
 
 
 class LastFailed:
+    """Keeps, for each suite that has failed, the cases that have passed since it last ran whole."""
+
     def __init__(self, context: Context) -> None:
         self.config = context.config
         self._updates: dict[str, set[str]] = {}
@@ -41,7 +43,7 @@ class LastFailed:
         facts = facts_on(report)
         if not (facts and facts["has_cases"]):
             return (yield)
-        had_failed = _failed_last_time(self.config, report.nodeid)
+        had_failed = report.nodeid in failed_ids(self.config)
         self._update(report, facts, had_failed)
         yield
         if had_failed and facts["in_part"]:  # that some of its cases pass does not take a suite off the list

@@ -21,7 +21,7 @@ from pytest_ortrocm.model.result import Problem, Result
 from pytest_ortrocm.plugin.command_line import CommandLine
 from pytest_ortrocm.plugin.context import Context
 from pytest_ortrocm.plugin.entries import Entry, Verdict
-from pytest_ortrocm.plugin.last_failed import cases_passed_before
+from pytest_ortrocm.plugin.last_failed import cases_passed_before, failed_ids
 from pytest_ortrocm.plugin.watcher import random_state_key
 from pytest_ortrocm.protocol.orders import PytestPlan
 from pytest_ortrocm.rank.identity import key_of
@@ -132,6 +132,10 @@ class Planner:
         known = [durations[entry.item.nodeid].seconds for entry in entries if entry.item.nodeid in durations]
         return sum(known) * len(entries) / len(known) if known else None
 
+    def _goes_first(self, entries: Sequence[Entry]) -> bool:
+        failed = failed_ids(self.config) if self.config.getoption("failedfirst", False) else ()
+        return any(entry.item.nodeid in failed for entry in entries)
+
     def suite_jobs(self, entries: Sequence[Entry], admitted: Admitted) -> list[Job]:
         """The shards of a whole suite. ``entries`` are its item, or under --rocm-cases its cases and gates."""
         suite = admitted.suite
@@ -150,6 +154,7 @@ class Planner:
                 pytest=self._suite_plan(suite),
                 attempt=attempt,
                 seconds=self.expected_seconds(entries),
+                failed_before=self._goes_first(entries),
             )
             if shards > 1:
                 label = f"{suite.name} (shard {number + 1} of {shards})"
@@ -225,7 +230,7 @@ class Planner:
             folder = self.context.new_folder(first.name)
             admitted = replace(admitted, suite=suite, folder=folder)
             job = Job(admitted, label, folder, pytest=self._marked_plan(entries, files))
-        return replace(job, seconds=self.expected_seconds(entries))
+        return replace(job, seconds=self.expected_seconds(entries), failed_before=self._goes_first(entries))
 
     @cached_property
     def _common_plan(self) -> PytestPlan:

@@ -2,11 +2,13 @@
 
 import ast
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import pytest
 
+from pytest_ortrocm.arguments import MAX_COUNT
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.plugin.adopt.machine import widest_lease_key
 from pytest_ortrocm.plugin.context import Context, marker_name
@@ -159,10 +161,13 @@ class Requirements:
 
 
 def _widest_lease(supply: Supply) -> int:
-    try:
-        return supply.place(Suite("", "pytest", (), gpus="all")).gpus
-    except Skip:
-        return 0
+    """The most GPUs that one process can be given. A cluster has no answer to ``gpus="all"``, so this counts up."""
+    widest = 0
+    with suppress(Skip):
+        while widest < MAX_COUNT:
+            supply.place(Suite("", "pytest", (), gpus=widest + 1))
+            widest += 1
+    return widest
 
 
 def _parse_keys(text: str) -> dict[str, Any]:

@@ -102,8 +102,10 @@ class CaseLister:
 
 
 def _for_selecting(mark: Mark) -> pytest.MarkDecorator:
-    """Only the ranks can judge a condition, so here such a mark is there for ``-m`` and does nothing."""
+    """Only the ranks can judge a condition or import a warning's class, so here such a mark serves ``-m`` alone."""
     decorator: pytest.MarkDecorator = getattr(pytest.mark, mark.name)
     if mark.name in ("skipif", "xfail"):
         return decorator.with_args(False, reason="")
+    if mark.name == "filterwarnings":
+        return decorator
     return decorator.with_args(*mark.args, **mark.kwargs)

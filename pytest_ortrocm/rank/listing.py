@@ -75,9 +75,12 @@ class Listing:
 
 
 def _plain_mark(mark: pytest.Mark) -> Mark:
-    if mark.name != "parametrize" and _is_plain(mark.args) and _is_plain(list(mark.kwargs.values())):
-        return Mark(name=mark.name, args=tuple(mark.args), kwargs=dict(mark.kwargs))
-    return Mark(name=mark.name, args=(), kwargs={})
+    """The mark without the arguments that only the suite's own process could understand."""
+    if mark.name == "parametrize":
+        return Mark(name=mark.name, args=(), kwargs={})
+    args = tuple(mark.args) if _is_plain(mark.args) else ()
+    kwargs = {key: value for key, value in mark.kwargs.items() if _is_plain(value)}
+    return Mark(name=mark.name, args=args, kwargs=kwargs)
 
 
 def _is_plain(value: object) -> bool:

@@ -114,6 +114,7 @@ class Test_{name}(MultiProcessTestCase):
     project.write("test_property.py", HARNESS + "".join(properties))
     skip = "@unittest.skipIf(torch.cuda.device_count() < 5, 'few')"
     project.write("test_import.py", HARNESS + case("at_import", decorator=skip))
+    project.write("test_range.py", HARNESS + "DEVICES = range(torch.cuda.device_count())" + case("range"))
     project.write("test_port.py", HARNESS + case("port", body="os.environ['MASTER_PORT'] = '29511'"))
     assert project.run("--rocm-adopt=pytorch", "--rocm-emulate=8", "--collect-only").status == 0
     needs = {name.removeprefix("test_"): arguments for name, arguments in project.marked("needs").items()}
@@ -129,6 +130,7 @@ class Test_{name}(MultiProcessTestCase):
         "gloo": 2,
         "at_import": 5,
         "port": 2,
+        "range": 8,
     }
     assert {name: each["locks"] for name, each in needs.items() if "locks" in each} == {"port": ["port-29511"]}
     assert needs["all"]["preload"] == ["torch", "torch.testing._internal.common_distributed"]

@@ -176,6 +176,8 @@ def test_a_cases_marks_are_judged_once_in_its_ranks(project):
     cases = """
         import pytest
 
+        assert RANK == 0, "the controller imported a suite's file"
+
         @pytest.mark.skipif("RANK == 0", reason="here")
         def test_skipif(): assert False
         @pytest.mark.skip(reason="never")

@@ -25,6 +25,7 @@ class GpuCounts:
 
     def __init__(self) -> None:
         self._by_file: dict[str, int] = {}
+        self._given: dict[str, list[_Count]] = {}  # by the file that asked as it was imported
         self._is_collecting = False
 
     @classmethod
@@ -48,8 +49,11 @@ class GpuCounts:
 
         @functools.wraps(original)
         def device_count() -> Any:
-            number = original()
-            return _Count(number, self) if self._is_collecting else number
+            if not self._is_collecting:
+                return original()
+            count = _Count(original(), self)
+            self._given.setdefault(sys._getframe(1).f_code.co_filename, []).append(count)
+            return count
 
         for name in ("cache_clear", "cache_info"):  # some versions of torch cache the count
             if hasattr(original, name):
@@ -60,21 +64,25 @@ class GpuCounts:
         self._by_file[file] = max(least, self._by_file.get(file, 0))
 
     def needed_by(self, file: str) -> int:
-        return self._by_file.get(file, 0)
+        """A count that was never compared may have gone anywhere, as into ``range``, so it must stay the same."""
+        uncompared = [int(count) for count in self._given.get(file, ()) if not count.compared]
+        return max([self._by_file.get(file, 0), *uncompared])
 
     @contextmanager
     def apart(self) -> Iterator[dict[str, int]]:
         """Uses inside the block go into the table that it is given, and count for no other test."""
-        outer = self._by_file
+        outer = self._by_file, self._given
         self._by_file = {}
+        self._given = {}
         try:
             yield self._by_file
         finally:
-            self._by_file = outer
+            self._by_file, self._given = outer
 
 
 class _Count(int):
     counts: GpuCounts
+    compared = False
 
     def __new__(cls, number: int, counts: GpuCounts) -> "_Count":
         count = super().__new__(cls, number)
@@ -93,6 +101,7 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[_Count, Any], A
         answer = compare(least, other.real)
         while least and compare(least - 1, other.real) == answer:
             least -= 1
+        count.compared = True
         count.counts.note(sys._getframe(1).f_code.co_filename, least)
         return answer
 

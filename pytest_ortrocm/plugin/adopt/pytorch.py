@@ -23,6 +23,28 @@ def pytest_configure(config: pytest.Config) -> None:
     GpuCounts.of(config)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makeitem(obj: object) -> None:
+    """From 8.2, pytest makes an instance for the method ``runTest``, which the class of torch 2.4 takes to exist."""
+    for base in obj.__mro__ if inspect.isclass(obj) else ():
+        is_harness = base.__module__ == _HARNESS and base.__name__ == "MultiProcessTestCase"
+        if is_harness and "methodName" not in inspect.signature(base).parameters:
+            _allow_instance_without_test(base)
+
+
+def _allow_instance_without_test(base: Any) -> None:
+    original = base.__init__
+
+    def __init__(self: Any, method_name: str = "runTest", methodName: str = "") -> None:
+        name = methodName or method_name
+        if name == "runTest" and not hasattr(self, name):
+            super(base, self).__init__(name)
+        else:
+            original(self, name)
+
+    base.__init__ = __init__
+
+
 def pytest_rocm_requirements(item: pytest.Item) -> dict[str, Any] | None:
     cls: Any = getattr(item, "cls", None)
     guards = list(_gpu_guards(item))

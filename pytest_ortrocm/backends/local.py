@@ -11,6 +11,7 @@ from pytest_ortrocm.backends.base import Backend, BackendOptions
 from pytest_ortrocm.devices.inventory import discover
 from pytest_ortrocm.devices.locks import LockFolder
 from pytest_ortrocm.devices.state import GpuMonitor
+from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.launch.launch import Launch, LaunchSpec, Observer
 from pytest_ortrocm.schedule.folding import FoldedSupply
 from pytest_ortrocm.schedule.memory import LocalSupply, is_filled
@@ -19,6 +20,8 @@ from pytest_ortrocm.schedule.supply import Supply, choose_pool
 
 
 def connect(options: BackendOptions) -> Backend:
+    if options.fold and options.emulate is not None:
+        raise InputError("--rocm-fold needs real GPUs, and cannot be used with --rocm-emulate")
     return LocalBackend(options)
 
 
@@ -45,8 +48,8 @@ class LocalBackend:
             pool = choose_pool(inventory, options.gpus, claimed | set(filled))
         else:
             pool = tuple(gpu for gpu in inventory.visible if gpu.key in options.pool)
-        if options.fold:
-            return FoldedSupply(inventory, pool, options.gpus, options.sku, filled, used, pretended=options.fold)
+        if options.fold:  # --rocm-gpus has limited the real GPUs, and does not limit the pretended ones
+            return FoldedSupply(inventory, pool, None, options.sku, filled, used, pretended=options.fold)
         return LocalSupply(inventory, pool, options.gpus, options.sku, filled, used)
 
     @cached_property

@@ -130,6 +130,9 @@ class Attempt:
             protect_existing=protected,
             skip_baselines=unread,
         )
+        if any(case.outcome == "failed" for case in judgement.cases) and not result.failed:
+            for launch in result.launches:
+                launch.failed = True
         result.cases += judgement.cases
         result.notes += judgement.notes
         result.cases += [Case(name, "skipped", reason, excluded=True) for name, reason in exclusions.items() if reason]

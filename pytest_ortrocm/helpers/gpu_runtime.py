@@ -242,20 +242,15 @@ def loaded_runtimes() -> list[Runtime]:
     return list(_libraries.runtimes)
 
 
-def visible_addresses() -> list[str] | None:
-    """The PCI addresses of the GPUs that HIP can use; None if there is no HIP. This starts it: call it in a child.
-
-    A HIP that is loaded already, such as torch's own, is preferred to the system's.
+def ask_hip(libraries: list[str]) -> tuple[str, list[str]] | None:
+    """The first of the libraries that loads, and the PCI addresses that it can use. This starts HIP, so call it in a
+    child.
     """
-    for runtime in loaded_runtimes():
-        if isinstance(runtime, Hip):
-            return runtime.devices()
-    for folder in ("", f"{os.environ.get('ROCM_PATH') or '/opt/rocm'}/lib/"):
-        for version in ("", ".7", ".6", ".5"):
-            try:
-                return Hip(f"{folder}libamdhip64.so{version}").devices()
-            except OSError:
-                continue
+    for library in libraries:
+        try:
+            return library, Hip(library).devices()
+        except OSError:
+            continue
     return None
 
 

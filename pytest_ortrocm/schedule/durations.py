@@ -63,6 +63,7 @@ def split(widths: Mapping[str, int], durations: Mapping[str, Duration], parts: i
     loads = [(0.0, 0, part) for part in range(min(parts, len(widths)))]
     assigned = {}
     for name in sorted(weights, key=lambda name: (-weights[name], name)):
-        load, size, assigned[name] = loads[0]
-        heapq.heapreplace(loads, (load + weights[name], size + 1, assigned[name]))
+        load, size, part = loads[0]  # the lightest
+        assigned[name] = part
+        heapq.heapreplace(loads, (load + weights[name], size + 1, part))
     return assigned

@@ -23,7 +23,7 @@ class FoldedSupply(LocalSupply):
         if suite.least_gpus > self.pretended:
             raise Skip(f"{needs(suite)}; --rocm-fold provides {self.pretended}", "GPUs")
         real = super()._place(replace(suite, gpus="all", min_gpus=1), one_model, one_arch=True)
-        wanted = min(self.pretended, self.cap or self.pretended) if suite.gpus == "all" else suite.least_gpus
+        wanted = self.pretended if suite.gpus == "all" else suite.least_gpus
         if _folds(suite, wanted):
             return replace(real, gpus=wanted)
         if real.gpus < suite.least_gpus:

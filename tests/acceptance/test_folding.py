@@ -29,7 +29,7 @@ def test_a_folded_run_says_so_everywhere_and_skips_what_it_cannot_fold(project):
         one_process={"gpus": 2, "launcher": "direct"},
         too_wide={"gpus": 8, "launcher": "mpirun"},
     )
-    run = project.run("--rocm-fold=4", "--rocm-report=r")
+    run = project.run("--rocm-fold=4", "--rocm-gpus=1", "--rocm-report=r")
     assert run.outcomes == {"folds": "passed", "one_process": "skipped", "too_wide": "skipped"}
     assert "several of them in one process" in run.message("one_process")
     assert "ortrocm: 4 GPUs folded onto 1" in run.out
@@ -60,3 +60,9 @@ def test_a_folded_run_neither_reads_nor_writes_a_baseline(project):
         run = project.run("--rocm-fold=2", *args)
         assert run.outcomes["it::speed"] == "skipped"
         assert baseline.read_text() == "step,speed\n1,500\n"
+
+
+def test_folding_refuses_emulated_gpus(project):
+    run = project.run("--rocm-fold=4", "--rocm-emulate=1")
+    assert run.status == pytest.ExitCode.USAGE_ERROR
+    assert "--rocm-fold needs real GPUs" in run.out

@@ -227,7 +227,7 @@ def test_ddp_equals_one_process(process_group, device, rank, world_size):
 @pytest.mark.parametrize("launcher", ["torchrun", "mpirun"])
 def test_folded_ddp_equals_one_process(project, launcher, warm):
     project.write("test_it.py", DDP.replace("LAUNCHER", launcher))
-    run = project.run("--rocm-gpus=4", "--rocm-fold=4", "--rocm-report=r", "-o", f"rocm_cold={not warm}")
+    run = project.run("--rocm-gpus=1", "--rocm-fold=4", "--rocm-report=r", "-o", f"rocm_cold={not warm}")
     assert list(run.outcomes.values()) == ["passed"] * 2
     assert [launch["warm"] for launch in project.launches()] == [warm] * 2
 

@@ -89,9 +89,10 @@ def test_partitions_are_told_apart(driver, tmp_path):
 
 def test_the_gpus_that_hip_supports_can_be_listed(machine):
     machine.make_unsupported(1)
-    code = "import json; from pytest_ortrocm.helpers import gpu_runtime as g; print(json.dumps(g.visible_addresses()))"
-    seen = machine.python("-c", code, env={"ROCM_PATH": str(fake_kfd.LIBRARIES.parent)})
-    assert seen == [machine.addresses[index] for index in (0, 2, 3)]
+    code = "import json, sys; from pytest_ortrocm.helpers.gpu_runtime import ask_hip"
+    libraries = ["absent.so", str(fake_kfd.LIBRARIES / "libamdhip64.so")]
+    seen = machine.python("-c", f"{code}; print(json.dumps(ask_hip({libraries})))")
+    assert seen == [libraries[1], [machine.addresses[index] for index in (0, 2, 3)]]
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)

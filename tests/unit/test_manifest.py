@@ -133,8 +133,8 @@ def exclusions(tmp_path):
 
 
 def test_only_star_and_question_mark_are_special(exclusions):
-    assert exclusions.of_case(["test_grad[fp32]"], []) == "excluded by x.txt:2: flaky on Tuesdays"
-    excluded = {name: bool(exclusions.of_case([name], [])) for name in ("test_a#b", "test_a", "Last.One", "LastxOne")}
+    assert exclusions.of_case("test_grad[fp32]", [], []) == "excluded by x.txt:2: flaky on Tuesdays"
+    excluded = {name: bool(exclusions.of_case(name, [], [])) for name in ("test_a#b", "test_a", "Last.One", "LastxOne")}
     assert excluded == {"test_a#b": True, "test_a": False, "Last.One": True, "LastxOne": False}
 
 
@@ -143,7 +143,7 @@ def test_a_suite_is_excluded_only_by_its_exact_name(exclusions):
 
 
 def test_a_section_limits_entries_to_an_architecture(exclusions):
-    assert [bool(exclusions.of_case(["Conv.2d"], [arch])) for arch in ("gfx942", "gfx90a")] == [True, False]
+    assert [bool(exclusions.of_case("Conv.2d", [], [arch])) for arch in ("gfx942", "gfx90a")] == [True, False]
 
 
 def test_a_broken_section_names_its_line(tmp_path):
@@ -156,7 +156,7 @@ def test_a_broken_section_names_its_line(tmp_path):
 def test_onnx_runtimes_own_lists():
     lists = [read_exclusions([path]) for path in sorted((SHARED / "excluded-tests").iterdir())]
     assert [len(exclusions.entries) for exclusions in lists] == [131, 15]
-    assert all(exclusions.of_case(["GatherOpTest.Gather_invalid_index_cpu"], []) for exclusions in lists)
+    assert all(exclusions.of_case("GatherOpTest.Gather_invalid_index_cpu", [], []) for exclusions in lists)
 
 
 def test_a_models_vars_apply_in_either_letter_case(read, tmp_path):

@@ -15,22 +15,7 @@ from pytest_ortrocm.spec.modules import is_installed
 from pytest_ortrocm.words import count
 
 _HIP_NAMES = ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5")
-_ASK_HIP = """
-import ctypes
-facts = None
-for library in {libraries!r}:
-    try:
-        hip = ctypes.CDLL(library)
-    except OSError:
-        continue
-    number = ctypes.c_int(0)
-    hip.hipGetDeviceCount(ctypes.byref(number))
-    addresses = [ctypes.create_string_buffer(32) for _ in range(number.value)]
-    for device, address in enumerate(addresses):
-        hip.hipDeviceGetPCIBusId(address, len(address), device)
-    facts = [library, [address.value.decode() for address in addresses]]
-    break
-"""
+_ASK_HIP = "from pytest_ortrocm.helpers.gpu_runtime import ask_hip; facts = ask_hip({libraries!r})"
 
 
 def checks(inventory: Inventory, environ: Mapping[str, str]) -> Iterator[Check]:

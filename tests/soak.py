@@ -1,9 +1,10 @@
 """A seeded soak: concurrent pytest runs share eight emulated GPUs while ranks, keepers and pytest itself are killed.
 
-    python tests/soak.py [--seed N] [--launches 200] [--runs 3]
+    python tests/soak.py [--seed N] [--launches 200] [--runs 3] [--launchers direct mpirun]
 
 Each rank holds a lock of the soak's own on each of its GPUs, and so does any daemon that it leaves. A rank that
-finds another launch's lock there has been given a shared GPU.
+finds another launch's lock there has been given a shared GPU. The daemons have a session of their own, ignore
+SIGTERM, and have none of the lease's descriptors.
 """
 
 import argparse
@@ -53,69 +54,127 @@ if rank == victim:
     if fate == "hangs":
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         time.sleep(600)
-time.sleep(0.1)
+time.sleep(0.5 if fate == "daemon" and rank != victim else 0.1)  # so a daemon's rank ends before its launch
 (home / "finished" / f"{name}-{rank}").touch()
 """
-FATES = {"passes": 12, "daemon": 2, "raises": 1, "SIGKILL": 1, "SIGSEGV": 1, "hangs": 1}
+# A wrapper that leaves a daemon as its very first act. The daemon holds the soak's lock on the first GPU.
+WRAPPER = """
+(
+    trap '' TERM
+    for n in $(seq 3 99); do eval "exec $n>&-"; done
+    exec 3>> "../held/${ORTROCM_DEVICES%%,*}@${ORTROCM_OUTPUT_DIR//\\//_}"
+    flock --shared 3
+    setsid sleep 600 &
+)
+exec "$@"
+"""
+LAUNCHERS = {"direct": 10, "mpirun": 8, "torchrun": 1, "deepspeed": 1}
+TARGETS = {"pytest": 2, "descendant": 3, "keeper": 4, "keeper and fork server": 1, "keeper, fork server and pytest": 1}
+FATES = {"passes": 10, "daemon": 3, "wrapped": 1, "raises": 1, "SIGKILL": 1, "SIGSEGV": 1, "hangs": 1}
 BATCH = 10
 
 
-def make_suite(rng, name):
-    launcher = rng.choices(["direct", "mpirun", "torchrun", "deepspeed"], [10, 8, 1, 1])[0]
+def draw(rng, weights):
+    return rng.choices(list(weights), list(weights.values()))[0]
+
+
+def make_suite(rng, name, launchers):
+    """Its table in the manifest, its number of ranks, and whether it should pass."""
+    launcher = draw(rng, {launcher: LAUNCHERS[launcher] for launcher in launchers})
     gpus = rng.choice([1, 2, 4] if launcher != "direct" else [0, 1, 1, 2, 4, 8])
-    ranks, fate = 1 if launcher == "direct" else gpus, rng.choices(list(FATES), list(FATES.values()))[0]
-    keys = {"script": "../rank.py", "launcher": launcher, "gpus": gpus, "args": [name, fate, rng.randrange(ranks)]}
-    keys |= {"timeout": 3 if fate == "hangs" else 300, "preload": rng.choice([[], ["json"]])}
+    ranks = 1 if launcher == "direct" else gpus
+    fate = draw(rng, FATES)
+    args = [name, fate, str(rng.randrange(ranks))]
+    keys = {"launcher": launcher, "gpus": gpus, "timeout": 3 if fate == "hangs" else 300}
+    if fate == "wrapped":
+        keys["command"] = ["bash", "../wrapper.sh", sys.executable, "../rank.py", *args]
+    else:
+        keys |= {"script": "../rank.py", "args": args, "preload": rng.choice([[], ["json"]])}
     table = f"[suites.{name}]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
-    return table, ranks, fate in ("passes", "daemon")
+    return table, ranks, fate in ("passes", "daemon", "wrapped")
+
+
+def keepers_of(controller):
+    """A keeper is a fork of a fork server that has a session of its own."""
+    found = []
+    for server in controller.children():
+        for child in server.children():
+            with contextlib.suppress(psutil.Error, ProcessLookupError):
+                if child.cmdline() == server.cmdline() and os.getsid(child.pid) == child.pid:
+                    found.append(child)
+    return found
 
 
 def kill_something(rng, run):
     """Returns what was killed."""
-    target = rng.choice(["pytest", "descendant", "descendant"])
+    target = draw(rng, TARGETS)
     with contextlib.suppress(psutil.Error, IndexError):
-        process = psutil.Process(run.pid)
-        victim = process if target == "pytest" else rng.choice(process.children(recursive=True))
-        victim.send_signal(rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM]))
+        controller = psutil.Process(run.pid)
+        if target in ("pytest", "descendant"):
+            victim = controller if target == "pytest" else rng.choice(controller.children(recursive=True))
+            victim.send_signal(rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM]))
+            return target
+        keeper = rng.choice(keepers_of(controller))
+        named = {"fork server": keeper.parent(), "pytest": controller, "keeper": keeper}
+        for name, victim in named.items():
+            if name in target:
+                victim.kill()
         return target
-    return None
+    return ""
 
 
-def one_after_another(home, seed, number, launches):
+def wrong_outcomes(home, items, suites, killed):
+    wrong = []
+    innocent = []
+    for item in items:
+        name = item["name"]
+        _, ranks, should_pass = suites[name]
+        finished = all((home / "finished" / f"{name}-{rank}").exists() for rank in range(ranks))
+        line = f"{name}: {item['outcome']} ({item['message']})"
+        if item["outcome"] == "passed" and not (should_pass and finished):
+            wrong.append(line)
+        elif item["outcome"] != "passed" and should_pass:
+            innocent.append(line)
+    if not killed:
+        return wrong + innocent
+    if killed == "keeper" and (len(innocent) > 1 or not all("keeper process was killed" in line for line in innocent)):
+        return wrong + innocent
+    return wrong
+
+
+def one_after_another(home, args, number):
     """One of the concurrent users: pytest runs, some of them disturbed, until enough launches have started."""
-    rng, tally, wrong, batch = random.Random(f"{seed}-{number}"), Counter(), [], 0
-    (folder := home / f"user{number}").mkdir()
-    while (started := len(list((home / "started").glob(f"u{number}_*")))) < launches:
+    rng = random.Random(f"{args.seed}-{number}")
+    tally = Counter()
+    wrong = []
+    folder = home / f"user{number}"
+    folder.mkdir()
+    batch = 0
+    while len(os.listdir(home / "started")) < args.launches:
         batch += 1
-        suites = {name: make_suite(rng, name) for name in (f"u{number}_{batch}_{n}" for n in range(BATCH))}
+        suites = {
+            name: make_suite(rng, name, args.launchers) for name in (f"u{number}_{batch}_{n}" for n in range(BATCH))
+        }
         (folder / "suites.toml").write_text("".join(table for table, _, _ in suites.values()))
         report = folder / f"report{batch}"
-        command = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "--rocm-emulate=8",
-            f"--rocm-report={report}",
-            f"--basetemp={report}-tmp",
-        ]
-        run, killed = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL), None
-        if rng.random() < 0.5:
-            moment = started + rng.randrange(1, BATCH)
-            while run.poll() is None and len(list((home / "started").glob(f"u{number}_*"))) < moment:
-                time.sleep(0.01)
+        options = ["--rocm-emulate=8", f"--rocm-report={report}", f"--basetemp={report}-tmp"]
+        run = subprocess.Popen([sys.executable, "-m", "pytest", *options], cwd=folder, stdout=subprocess.DEVNULL)
+        killed = ""
+        if rng.random() < 0.7:
+            moment = rng.randrange(1, BATCH)
+            while run.poll() is None and sum((home / "started" / name).exists() for name in suites) < moment:
+                time.sleep(0.02)
+            time.sleep(rng.choice([0, 0, 0.2]))
             killed = kill_something(rng, run)
-            tally[f"kills of a {killed}"] += bool(killed)
+        if killed:
+            tally[f"kills of {killed}"] += 1
         run.wait(900)
-        if not (report / "report.json").exists():
-            wrong += [] if killed == "pytest" else [f"run {number}.{batch} wrote no report"]
-            continue
-        for item in json.loads((report / "report.json").read_text())["items"]:
-            name, passed = item["name"], item["outcome"] == "passed"
-            _, ranks, should_pass = suites[name]
-            finished = len(list((home / "finished").glob(f"{name}-*"))) == ranks
-            tally[item["outcome"]] += 1
-            if (passed and not (should_pass and finished)) or (should_pass and not passed and not killed):
-                wrong.append(f"{name}: {item['outcome']} ({item['message']})")
+        if (report / "report.json").exists():
+            items = json.loads((report / "report.json").read_text())["items"]
+            tally.update(item["outcome"] for item in items)
+            wrong += wrong_outcomes(home, items, suites, killed)
+        elif "pytest" not in killed:
+            wrong.append(f"run {number}.{batch} wrote no report")
     return tally, wrong
 
 
@@ -123,8 +182,8 @@ def survivors(home):
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            ours = process.environ().get("ORTROCM_LOCK_DIR") == str(home / "locks") and process.pid != os.getpid()
-            found += [process] * ours
+            if process.environ().get("ORTROCM_LOCK_DIR") == str(home / "locks") and process.pid != os.getpid():
+                found.append(process)
     return found
 
 
@@ -132,15 +191,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     for name, default in {"seed": 0, "launches": 200, "runs": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--launchers", nargs="+", choices=LAUNCHERS, default=list(LAUNCHERS))
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="soak-", dir="/tmp") as folder, ThreadPoolExecutor(args.runs) as pool:
         home = Path(folder)
         for name in ("held", "shared", "started", "finished", "tmp"):
             (home / name).mkdir()
         (home / "rank.py").write_text(RANK)
+        (home / "wrapper.sh").write_text(WRAPPER)
         os.environ.update(ORTROCM_LOCK_DIR=str(home / "locks"), ORTROCM_GRACE="0.5", TMPDIR=str(home / "tmp"))
-        each = -(-args.launches // args.runs)
-        results = list(pool.map(lambda number: one_after_another(home, args.seed, number, each), range(args.runs)))
+        results = list(pool.map(lambda number: one_after_another(home, args, number), range(args.runs)))
         _, left = psutil.wait_procs(survivors(home), timeout=30)
         for process in left:
             print("survivor:", process.cmdline())

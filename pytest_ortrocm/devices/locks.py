@@ -22,10 +22,12 @@ import re
 import stat
 import time
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from pytest_ortrocm.errors import InputError
 
@@ -40,6 +42,8 @@ WAITER_SILENCE = 10.0
 _MAX_CLAIM_BYTES = 2**20
 _BUDGETS = "budgets"
 _BUDGETS_TRIES = 50
+_CLEANER_TRIES = 3
+_T = TypeVar("_T")
 
 
 def named_key(name: str) -> str:
@@ -118,12 +122,13 @@ class LockFolder:
         The keys in ``free``, which gives their free bytes, are shared if ``budget`` fits beside the other sharers.
         """
         try:
-            self._make()
-            return self._take(list(keys), label, budget, free or {})
+            return self._in_folder(partial(self._take, list(keys), label, budget, free or {}))
         except OSError as error:
             message = f"cannot lock {error.filename or self.path}: {error.strerror}"
             if error.errno in (errno.EMFILE, errno.ENFILE):
                 raise InputError(f"{message}; raise the limit on file descriptors with `ulimit -n`") from None
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                message += ". The disk that holds it is full"
             if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
                 message += ". Every user needs to write in that folder (mode 1777)"
             raise InputError(f"{message}; ORTROCM_LOCK_DIR names another folder") from None
@@ -163,8 +168,16 @@ class LockFolder:
         return False
 
     def announce(self, keys: Iterable[str], label: str, since: float, *, waiting: bool) -> Hold:
+        return self._in_folder(partial(self._claim, list(keys), label, waiting=waiting, since=since))
+
+    def _in_folder(self, action: Callable[[], _T]) -> _T:
+        """Make the folder and act in it, and try again if a cleaner is deleting it just then."""
+        for _ in range(_CLEANER_TRIES):
+            with suppress(FileNotFoundError):
+                self._make()
+                return action()
         self._make()
-        return self._claim(keys, label, waiting=waiting, since=since)
+        return action()
 
     def _claim(self, keys: Iterable[str], label: str, **facts: object) -> Hold:
         claim = {"version": VERSION, "keys": sorted(keys), "label": label, "pid": os.getpid(), **facts}
@@ -231,7 +244,7 @@ class LockFolder:
             os.close(fd)
             raise
         finally:
-            draft.unlink()
+            draft.unlink(missing_ok=True)
         return fd
 
     def _read(self, name: str) -> Claim | None:

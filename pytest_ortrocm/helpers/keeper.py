@@ -57,7 +57,7 @@ class Keeper:
         self.shared_memory.remove()
         for fd in self.holds:
             os.close(fd)
-        self._report(events.KeeperFinished())
+        channel.tell(self.link, b".")  # every process is gone; unlike a report, this needs no disk
         os.close(self.link)  # pytest need not wait while a warm process is taken apart
         os._exit(0)
 
@@ -159,7 +159,7 @@ class Keeper:
             hello, fds = channel.receive(caller, Hello)
             setup = self.orders.setups[hello.rank]
             if not self.preloaded:
-                channel.send(caller, setup, [0, *self.holds] if setup.takes_input else self.holds)
+                channel.send(caller, setup, [0, 1, 2, *self.holds] if setup.takes_input else self.holds)
                 self.supervisors.append(caller)
                 return
         except (EOFError, ConnectionError):

@@ -23,11 +23,11 @@ _KILL_PATIENCE = 10.0  # freeing a GPU's memory can take seconds
 
 def adopt_orphans() -> None:
     """Stay the ancestor of every descendant, even of one that calls setsid and outlives its parent."""
-    import ctypes
+    import _ctypes  # every rank waits for this, and ``ctypes`` takes several times as long to import
 
-    arguments = [ctypes.c_ulong(value) for value in (1, 0, 0, 0)]
-    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, *arguments):
-        raise OSError(ctypes.get_errno(), "cannot become a child subreaper")
+    prctl = _ctypes.dlsym(_ctypes.dlopen(None), "prctl")  # type: ignore[arg-type]
+    if _ctypes.call_function(prctl, (_PR_SET_CHILD_SUBREAPER, 1, None, None, None)):
+        raise OSError("cannot become a child subreaper")
 
 
 def read_proc(pid: int | str, name: str) -> str:

@@ -1,8 +1,10 @@
 """A rank's supervisor: it forks the rank, and reports the rank's own exit status, which launchers lose.
 
-The launcher starts ``main`` for each rank. In a cold launch that process is the supervisor. In a warm one it is only
-a stub: it hands its environment and streams to the keeper, whose fork becomes the supervisor, and exits as the rank
-does. Every rank waits for this file to be imported, so it imports little.
+The launcher starts ``main`` for each rank. That process is only a stub, which exits as the rank does. In a cold launch
+it forks the supervisor. In a warm one it hands its environment and streams to the keeper, whose fork becomes the
+supervisor. A supervisor stays for as long as the rank has any descendant, and ends them all if the keeper is killed.
+
+Every rank waits for this file to be imported, so it imports little.
 """
 
 from __future__ import annotations
@@ -21,7 +23,6 @@ if TYPE_CHECKING:
     from pytest_ortrocm.helpers.preload import Preloaded
 
 _OTHER_NODES_LAG = 120.0  # mpirun starts from the first node, and may be quicker than this node's keeper
-_ADOPTION_DELAY = 0.1  # adopting orphans costs an import, and until then the keeper adopts them
 
 
 def main(control: str) -> NoReturn:
@@ -30,14 +31,25 @@ def main(control: str) -> NoReturn:
     node = number // (plan.ranks // plan.nodes)
     keeper = channel.connect(f"{plan.tmp}-{node}/keeper", _OTHER_NODES_LAG if plan.nodes > 1 else 0)
     if plan.warm:
-        _be_stub(keeper, number)
+        _hand_over(keeper, number)
+        _exit_as_told(keeper)
     channel.send(keeper, Hello(rank=number, env={}))
     setup, holds = channel.receive(keeper, RankSetup)
+    users_streams = []
     if setup.takes_input:
-        processes.take_standard_streams([holds.pop(0)])
+        users_streams = holds[:3]
+        holds = holds[3:]
     for fd in holds:
         os.set_inheritable(fd, True)  # so that the lease outlasts the ranks even if our processes are killed
-    _supervise(plan, number, setup, keeper, None, None)
+    from_supervisor, to_stub = os.pipe()
+    if os.fork():
+        os.close(to_stub)
+        _exit_as_told(from_supervisor)
+    os.close(from_supervisor)
+    if users_streams:
+        # mpirun holds back half a line, such as a prompt. So on a terminal, the output goes past it too.
+        processes.take_standard_streams(users_streams if os.isatty(users_streams[0]) else users_streams[:1])
+    _supervise(plan, number, setup, keeper, to_stub, None)
 
 
 def _rank_number(plan: LaunchPlan) -> int:
@@ -49,12 +61,19 @@ def _rank_number(plan: LaunchPlan) -> int:
     return 0
 
 
-def _be_stub(keeper: int, number: int) -> NoReturn:
+def _hand_over(keeper: int, number: int) -> None:
+    channel.send(keeper, Hello(rank=number, env=dict(os.environ)), _launchers_descriptors())
+
+
+def _launchers_descriptors() -> list[int]:
     fds = [0, 1, 2]
     if "PMI_FD" in os.environ:  # MPICH's ranks talk to their launcher through an inherited socket
         fds.append(int(os.environ["PMI_FD"]))
-    channel.send(keeper, Hello(rank=number, env=dict(os.environ)), fds)
-    code = channel.read_some(keeper)
+    return fds
+
+
+def _exit_as_told(supervisor: int) -> NoReturn:
+    code = channel.read_some(supervisor)
     os._exit(code[0] if code else 1)
 
 
@@ -71,27 +90,26 @@ def supervise_warm(
 
 
 def _supervise(
-    plan: LaunchPlan, number: int, setup: RankSetup, keeper: int, stub: int | None, preloaded: Preloaded | None
+    plan: LaunchPlan, number: int, setup: RankSetup, keeper: int, stub: int, preloaded: Preloaded | None
 ) -> NoReturn:
     from pytest_ortrocm.helpers import inspection, program
 
+    processes.adopt_orphans()
     tree = processes.ProcessTree()
     channel.report(plan.control, f"rank-{number}", events.RankStarted())
     children = preloaded.serve_children(inspection.install_in_descendant) if preloaded else None
     pid = tree.fork()
     if pid == 0:
         os.close(keeper)
-        if stub is not None:
-            os.close(stub)
+        os.close(stub)
         program.run(plan, number, setup, preloaded)
 
-    status = None
     released = False
-    adopting = False
-    # After a failure, stay until the keeper ends the launch. The launcher would kill the other ranks at once,
-    # before they could report their own errors or stacks.
-    while status is None or (status and not released and not tree.told_to_end):
-        ready = tree.wait([keeper, children.fileno()] if children else [keeper], None if adopting else _ADOPTION_DELAY)
+
+    def serve() -> None:
+        """Wait for one thing to happen, and deal with it."""
+        nonlocal released
+        ready = tree.wait([keeper, children.fileno()] if children else [keeper])
         if children and children.fileno() in ready:
             children.admit(tree.fork)
         if keeper in ready:
@@ -99,14 +117,35 @@ def _supervise(
             released = released or not commands or STOP in commands
             if not commands:  # the keeper was killed, and the fork server may be gone too
                 tree.end(plan.options.grace)
-        if status is None and pid in tree.statuses:
-            status = tree.statuses[pid]
-            channel.report(plan.control, f"rank-{number}", events.RankExited(status=status, time=channel.now()))
-        elif not adopting:
-            processes.adopt_orphans()
-            adopting = True
+                _remove_temp_folders(setup.env["TMPDIR"])
 
-    code = status if status >= 0 else 128 - status
-    if stub is not None:
-        channel.tell(stub, bytes([code]))
-    os._exit(code)
+    while pid not in tree.statuses:
+        serve()
+    status = tree.statuses[pid]
+    try:
+        channel.report(plan.control, f"rank-{number}", events.RankExited(status=status, time=channel.now()))
+    except OSError:
+        released = True  # pytest will see the launch end, and find the full disk or the missing folder
+    # After a failure, wait until the keeper ends the launch. The launcher would kill the other ranks at once,
+    # before they could report their own errors or stacks.
+    while status and not (released or tree.told_to_end):
+        serve()
+    _leave_launcher(stub, status)
+    while tree.reap():
+        serve()
+    os._exit(0)
+
+
+def _remove_temp_folders(tmp: str) -> None:
+    """A launcher's folder in ``/dev/shm`` has the name of the launch's temp folder."""
+    from pytest_ortrocm.helpers import leftovers
+
+    leftovers.remove_folders([tmp, f"{leftovers.SHM}/{os.path.basename(tmp)}"])
+
+
+def _leave_launcher(stub: int, status: int) -> None:
+    """Let the stub exit, and let go of the pipes whose end the launcher waits for."""
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for fd in _launchers_descriptors():
+        os.dup2(nothing, fd)
+    channel.tell(stub, bytes([status if status >= 0 else 128 - status]))

@@ -45,8 +45,14 @@ class Rank:
         return _stat(self.log("stdout")).st_size, _stat(self.log("stderr")).st_size
 
     def report(self, event: Message) -> None:
-        if not self.is_fork:
+        """A rank that cannot report must not go on: a failure of it could be lost."""
+        if self.is_fork:
+            return
+        try:
             channel.report(self.plan.control, f"rank-{self.number}", event)
+        except OSError as error:
+            channel.tell(2, f"ortrocm: this rank cannot report to pytest: {error}\n".encode(errors="replace"))
+            os._exit(1)
 
     def remark(self, text: str) -> None:
         self.report(events.Remark(text=clip(text, MAX_MESSAGE)))

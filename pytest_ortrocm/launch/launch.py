@@ -111,10 +111,12 @@ class Launch:
         self.faulty_gpus: dict[int, str] = {}  # by index: what the ranks' runtime said of its hardware
         self.outlived = False  # processes outlived the launch, and still hold its lease
         self.stuck = False  # and they cannot be killed
+        self.debugger_quit = False  # that is why it was cancelled
         self._tmp = f"{temp_base(spec.env)}/ortrocm-{uuid.uuid4().hex[:10]}"
         self._link = -1
         self._keeper_gone = False
         self._keeper_finished = False
+        self._keeper_killed = False
         self._keeper_signalled = False
         self._keeper_folders: list[str] = []
 
@@ -226,8 +228,12 @@ class Launch:
             timeout = min(timeout, self.observer.interval)
         watched = [self._bell] if self._keeper_gone else [self._bell, self._link]
         for fd in channel.readable(watched, timeout):
-            if not channel.read_some(fd) and fd == self._link:
+            news = channel.read_some(fd)
+            if fd == self._link and news:
+                self._keeper_finished = True
+            elif fd == self._link:
                 self._keeper_gone = True
+                self._keeper_killed |= not self._keeper_finished
         try:
             self._read_events()
         except OSError as error:
@@ -267,8 +273,6 @@ class Launch:
             self.faults.append(Problem(message))
         elif isinstance(event, events.KeeperSignalled):
             self._keeper_signalled = True
-        elif isinstance(event, events.KeeperFinished):
-            self._keeper_finished = True
 
     def _hear_rank(self, rank: RankState, event: Message) -> None:
         if isinstance(event, (events.CaseDone, events.Verdict, events.Collected)):
@@ -296,7 +300,7 @@ class Launch:
         trouble = self._host_trouble()
         if trouble:
             return trouble
-        if self._keeper_signalled or (self._keeper_gone and not self._keeper_finished and not self.faults):
+        if self._keeper_killed or self._keeper_signalled:
             return "its keeper process was killed"
         return ""
 

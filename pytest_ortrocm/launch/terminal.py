@@ -1,6 +1,8 @@
-"""Lending pytest's terminal to a rank's debugger."""
+"""pytest's terminal: lending it to a rank's debugger, and doing without it once it has been closed."""
 
 import os
+import select
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -29,3 +31,17 @@ def lent(device: str) -> Iterator[None]:
                 termios.tcsetattr(terminal, termios.TCSANOW, before)
     finally:
         os.close(terminal)
+
+
+def discard_lost_output() -> None:
+    """After a hang-up, let writes to the closed terminal, or to a ``tee`` that died with it, go nowhere.
+
+    They would raise before any report is written. pytest keeps copies of its output's descriptors, so all are tried.
+    """
+    poller = select.poll()
+    for name in os.listdir("/dev/fd"):
+        poller.register(int(name), select.POLLERR)
+    lost = [fd for fd, state in poller.poll(0) if state & select.POLLERR and not stat.S_ISSOCK(os.fstat(fd).st_mode)]
+    with open(os.devnull, "r+b") as nothing:
+        for fd in lost:
+            os.dup2(nothing.fileno(), fd, os.get_inheritable(fd))

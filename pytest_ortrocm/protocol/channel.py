@@ -48,10 +48,14 @@ def append(path: str, message: Message) -> None:
     data = _frame(message)
     # Opened anew each time: user code may close descriptors, and NFS publishes on close.
     fd = _open(path, os.O_WRONLY | os.O_APPEND)
+    written = 0
     try:
-        while data:
-            written = _write(fd, data)
-            data = data[written:]
+        while written < len(data):
+            written += _write(fd, data[written:])
+    except OSError:
+        if written:  # on a full disk, half a message would hide all later ones
+            os.ftruncate(fd, os.lseek(fd, 0, os.SEEK_CUR) - written)
+        raise
     finally:
         _close(fd)
 

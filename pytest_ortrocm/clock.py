@@ -36,13 +36,16 @@ class Clock:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        self.now()
-        self._pauses += 1
+        self._add_pauses(1)
         try:
             yield
         finally:
-            self.now()
-            self._pauses -= 1
+            self._add_pauses(-1)
+
+    def _add_pauses(self, number: int) -> None:
+        self.now()
+        with self._lock:
+            self._pauses += number
 
     @contextmanager
     def ticking(self) -> Iterator[None]:

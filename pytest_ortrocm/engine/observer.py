@@ -12,6 +12,7 @@ from pytest_ortrocm.clock import TICK
 from pytest_ortrocm.devices.gpu import Gpu
 from pytest_ortrocm.devices.state import GpuState
 from pytest_ortrocm.engine import events
+from pytest_ortrocm.engine.prompts import Prompts
 from pytest_ortrocm.launch import logs
 from pytest_ortrocm.launch.launch import FOLLOW_INTERVAL, Launch
 from pytest_ortrocm.model.result import Problem
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from pytest_ortrocm.engine.job_run import JobRun
 
 _LOCK_CHECK_INTERVAL = 1.0
-_STEP_PATIENCE = 0.3  # a rank that prompts again this soon, as after `next`, keeps the terminal
 
 
 class LaunchObserver:
@@ -38,8 +38,7 @@ class LaunchObserver:
         self._next_sample = 0.0
         self._next_lock_check = time.monotonic() + _LOCK_CHECK_INTERVAL
         self._followers: dict[Path, logs.Follower] = {}
-        self._prompts: dict[int, events.Prompt] = {}  # by rank
-        self._close_at: dict[int, float] = {}  # for the prompts whose debugger has gone on
+        self._prompts = Prompts(run.job, self._emit)
 
     @property
     def interval(self) -> float:
@@ -53,10 +52,13 @@ class LaunchObserver:
         elif isinstance(event, from_ranks.Remark):
             self._run.result.add_note(event.text)
         elif isinstance(event, from_ranks.DebuggerWanted):
-            self._open_prompt(rank, event.grant)
-        elif isinstance(event, from_ranks.DebuggerClosed) and rank in self._prompts:
-            self._prompts[rank].quit = event.quit
-            self._close_at[rank] = time.monotonic() + (0 if event.quit else _STEP_PATIENCE)
+            self._stream(launch, final=True)
+            self._prompts.wanted(event)
+        elif isinstance(event, from_ranks.DebuggerClosed):
+            if event.quit:
+                launch.debugger_quit = True
+                self._run.cancel()
+            self._prompts.closed(event)
 
     def tick(self, launch: Launch) -> None:
         now = time.monotonic()
@@ -66,17 +68,12 @@ class LaunchObserver:
         if now >= self._next_lock_check:
             self._next_lock_check = now + _LOCK_CHECK_INTERVAL
             self._check_lock(launch)
-        for rank in list(self._prompts):
-            if launch.ranks[rank].exit or now >= self._close_at.get(rank, math.inf):
-                self._close_prompt(rank)
-        if self._run.settings.stream_output and not self._prompts:
-            self._stream(launch, final=False)
+        self._prompts.close_finished()
+        self._stream(launch, final=False)
 
     def close(self, launch: Launch) -> None:
-        for rank in list(self._prompts):
-            self._close_prompt(rank)
-        if self._run.settings.stream_output:
-            self._stream(launch, final=True)
+        self._prompts.close_all()
+        self._stream(launch, final=True)
         for state in launch.ranks:
             self.note_peak(launch, state.finished.peak_memory if state.finished else None)
 
@@ -103,19 +100,9 @@ class LaunchObserver:
             peak *= math.ceil(len(launch.ranks) / gpus)
         launch.record.peak_vram = [max(peak, earlier) for earlier in launch.record.peak_vram or [0] * gpus]
 
-    def _open_prompt(self, rank: int, grant: str) -> None:
-        if rank in self._close_at:
-            del self._close_at[rank]
-            Path(grant).touch()
-        else:
-            self._prompts[rank] = events.Prompt(self._run.job, rank, grant)
-            self._emit(self._prompts[rank])
-
-    def _close_prompt(self, rank: int) -> None:
-        self._close_at.pop(rank, None)
-        self._prompts.pop(rank).closed.set()
-
     def _stream(self, launch: Launch, *, final: bool) -> None:
+        if self._prompts or not self._run.settings.stream_output:
+            return
         for state in launch.ranks:
             for stream in logs.STREAMS:
                 path = launch.log(state.number, stream)

@@ -64,13 +64,14 @@ class Step:
         self.dissent: dict[int, str] = {}  # ranks that went another way than passing, and what they did
         self.fault: Fault | None = None  # a known one, once ``explain`` has found it
         self._halt: Limit | None = None  # why we stopped waiting, if it was not that every rank had ended
+        self._interrupted = False
         self._start = CLOCK.now()
         self._failed_at: dict[int, float] = {}
         self._differed_at: dict[int, float] = {}
         self._dead: set[int] = set()
         self._waiting: list[int] = []
         self._statuses: list[int] = []
-        self._investigation = Investigation(launch.control, len(launch.ranks), launch.command)
+        self._investigation = self._new_investigation()
         self._investigated: Findings | None = None
 
     def fail(self, finding: Finding) -> None:
@@ -89,6 +90,12 @@ class Step:
         self._failed_at.clear()
         self._differed_at.clear()
         self._start = CLOCK.now()
+        self._investigation = self._new_investigation()
+        self._investigated = None
+
+    def _new_investigation(self) -> Investigation:
+        """Its start decides which crashes of children belong to this step."""
+        return Investigation(self.launch.control, len(self.launch.ranks), self.launch.command)
 
     def wait(self, read: Callable[[], None], limit: Callable[[], Limit], poll: float = math.inf) -> bool:
         """Call ``read`` on any news, until it has put every rank into ``done``. If that fails, end the launch."""
@@ -103,8 +110,12 @@ class Step:
                 break
             now = CLOCK.now()
             nearest = self._fuse().sooner(limit())
-            if launch.cancelled.is_set() or now >= nearest.deadline:
-                self._halt = Limit(now, "interrupted") if launch.cancelled.is_set() else nearest
+            if launch.cancelled.is_set():
+                self._interrupted = True
+                self._halt = Limit(now, "the debugger was quit" if launch.debugger_quit else "interrupted")
+                break
+            if now >= nearest.deadline:
+                self._halt = nearest
                 break
             if now >= next_proof:
                 next_proof = now + _PROOF_INTERVAL
@@ -166,7 +177,8 @@ class Step:
         """This must come before the launch is ended, while the processes can still be asked."""
         if self._investigated is None:
             self._investigated = Findings("", "", [])
-            if not (self.launch.spec.options.passthrough or self.launch.outside_cause()):
+            launch = self.launch
+            if not (launch.spec.options.passthrough or launch.debugger_quit or launch.outside_cause()):
                 verb = "still waiting here, so the launch was ended" if self._only_followed() else "stopped here"
                 errors = [finding.message for finding in self.findings]
                 self._investigated = self._investigation.explain(waiting, errors=errors, finished=self.done, verb=verb)
@@ -211,8 +223,12 @@ class Step:
         outside = launch.outside_cause()
         if not outside and launch.faults and not launch.outlived:
             outside = launch.faults[0].message
-        if outside and not (self._halt and self._halt.message == "interrupted"):
-            return outside, [outside, *blocks]  # the ranks' ends follow from it
+        if outside and not self._interrupted:
+            detail = next((fault.detail for fault in launch.faults if fault.message == outside), "")
+            return outside, [
+                detail if outside in detail else paragraphs(outside, detail),
+                *blocks,
+            ]  # the ranks' ends follow from it
 
         cause = self._halt.message if self._halt else ""
         if not (self._halt or self.findings):

@@ -12,7 +12,6 @@ from pytest_ortrocm.protocol import events
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
-    from collections.abc import Callable
     from typing import Any, NoReturn
 
     from pytest_ortrocm.helpers.preload import Preloaded
@@ -66,7 +65,7 @@ def run(plan: LaunchPlan, number: int, setup: RankSetup, preloaded: Preloaded | 
 def _allow_inspection(rank: Rank) -> None:
     options = rank.plan.options
     if not options.passthrough:
-        inspection.install(rank.plan.control, rank.number, collectives=options.collectives)
+        inspection.install(rank.plan.control, rank.number, collectives=options.collectives, terminal=options.terminal)
 
 
 def _execute(rank: Rank, words: list[str]) -> NoReturn:
@@ -88,12 +87,6 @@ def _prepare_interpreter(rank: Rank) -> None:
         from pytest_ortrocm.helpers.slow_imports import report_slow_imports
 
         report_slow_imports(rank)
-    if options.terminal:
-        from pytest_ortrocm.helpers import debugger
-
-        debugger.install(rank)
-    elif not options.passthrough:
-        sys.breakpointhook = _refuse_debugger
     if rank.plan.memory_cap:
         from pytest_ortrocm.helpers.memory_cap import hold_torch_to_cap
 
@@ -104,10 +97,6 @@ def _prepare_interpreter(rank: Rank) -> None:
     if coverage:
         atexit.register(coverage.save)
         atexit.register(coverage.stop)
-
-
-def _refuse_debugger(*_args: object, **_options: object) -> NoReturn:
-    raise RuntimeError(NO_DEBUGGER)
 
 
 def _interpret(rank: Rank, words: list[str]) -> NoReturn:
@@ -134,13 +123,12 @@ def _interpret(rank: Rank, words: list[str]) -> NoReturn:
 
 def _run_to_its_end(rank: Rank, words: list[str]) -> None:
     """Return if the program ends well, also if it does so through ``sys.exit(0)``."""
-    execute: Callable[..., object] = exec
     if rank.plan.options.trace and rank.number == 0 and not rank.plan.pytest:
-        import pdb
+        from pytest_ortrocm.helpers import debugger
 
-        execute = pdb.Pdb().run
+        debugger.stop_at_start()
     try:
-        run_as_main(words, execute)
+        run_as_main(words)
     except SystemExit as stop:
         if stop.code not in (None, 0):
             raise
@@ -158,7 +146,7 @@ def _report_exception(rank: Rank, error: BaseException) -> None:
     text = "".join(traceback.format_exception(error))
     rank.fail(f"{type(error).__name__}: {error}", text, where)
     sys.excepthook(type(error), error, frames)
-    if rank.plan.options.post_mortem and frames and type(error).__name__ != "BdbQuit":
+    if rank.plan.options.post_mortem and frames:
         from pytest_ortrocm.helpers import debugger
 
         debugger.post_mortem_if_first(rank, "script", text, frames)
@@ -175,7 +163,7 @@ def enter_path(folder: str | None) -> None:
         sys.path.insert(0, folder)
 
 
-def run_as_main(words: list[str], execute: Callable[..., object] = exec) -> None:
+def run_as_main(words: list[str]) -> None:
     """Do what ``python WORDS`` does, for a script, ``-m MODULE`` or ``-c CODE``, with or without ``-P``."""
     enter_path(search_folder(words, os.getcwd()))
     main = type(sys)("__main__")
@@ -191,13 +179,13 @@ def run_as_main(words: list[str], execute: Callable[..., object] = exec) -> None
         runpy._run_module_as_main(words[1])  # type: ignore[attr-defined]
     elif words[0] == "-c":
         sys.argv[:] = ["-c", *words[2:]]
-        execute(compile(words[1], "<string>", "exec", dont_inherit=True), vars(main))
+        exec(compile(words[1], "<string>", "exec", dont_inherit=True), vars(main))
     else:
         sys.argv[:] = words
         main.__file__ = os.path.abspath(words[0])
         with open(main.__file__, "rb") as file:
             code = compile(file.read(), main.__file__, "exec", dont_inherit=True)
-        execute(code, vars(main))
+        exec(code, vars(main))
 
 
 def start_coverage(settings: CoverageSettings | None) -> Any:

@@ -168,6 +168,7 @@ def test_sees_no_change(process_group):
 def run_apart(project, source):
     """Run each test in a launch of its own, several at once, because they mostly sleep."""
     need_modules("torch")
+    project.setenv("ORTROCM_GRACE", "10")  # on a busy machine, twelve ranks take long to unload torch
     project.code("it.py", PRELUDE + source)
     names = re.findall(r"^def test_(\w+)", source, re.M)
     preload = ["torch.distributed.run", "torch._dynamo"]

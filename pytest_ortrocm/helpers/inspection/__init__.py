@@ -1,8 +1,8 @@
 """Making a rank, and every Python process below it, able to say where it is and which collectives it has made.
 
 Every one of those processes imports this file, so it does the least that it can. The rest of the package is
-imported when a process makes its first process group (``reporter``), or when a keeper is asked (``census``).
-``engine.investigation`` is the other end.
+imported when a process makes its first process group (``reporter``), or when a keeper is asked (``census``), and
+``helpers.debugger`` when pdb is. ``engine.investigation`` is the other end.
 """
 
 from __future__ import annotations
@@ -12,13 +12,13 @@ import os
 import sys
 
 from pytest_ortrocm.helpers.inspection import torch_hooks
+from pytest_ortrocm.helpers.when_imported import when_imported
 from pytest_ortrocm.protocol.inspection import Owner, folder_of, publish_if_deep
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
-    from collections.abc import Mapping
-    from types import FrameType
+    from types import FrameType, ModuleType
 
     from pytest_ortrocm.helpers.inspection.reporter import Reporter
 else:
@@ -27,6 +27,7 @@ else:
 DUMP_SIGNAL = 34 + 9  # a real-time signal, because training code has uses for SIGUSR1 and SIGUSR2
 _FOLDER = "ORTROCM_INSPECT_FOLDER"
 _COLLECTIVES = "ORTROCM_INSPECT_COLLECTIVES"
+_TERMINAL = "ORTROCM_INSPECT_TERMINAL"
 _RANK = "ORTROCM_INSPECT_RANK"  # "RANK,PID,SUPERVISOR"
 _SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
 
@@ -46,26 +47,22 @@ class _Subject:
 _subject: _Subject | None = None
 
 
-def environment(folder: str, env: Mapping[str, str], *, collectives: bool) -> dict[str, str]:
-    """The variables to add to ``env``, a rank's environment, so that its Python descendants can be inspected."""
-    search_path = env.get("PYTHONPATH", "")
-    if _SITE not in search_path.split(os.pathsep):
-        search_path = f"{_SITE}{os.pathsep}{search_path}" if search_path else _SITE
-    return {"PYTHONPATH": search_path, _FOLDER: folder, _COLLECTIVES: "1" if collectives else ""}
-
-
-def install(folder: str, rank: int, *, collectives: bool) -> None:
+def install(folder: str, rank: int, *, collectives: bool, terminal: str = "") -> None:
     """Call this in each rank, a child of its supervisor, before it runs Python code or executes a command."""
     os.makedirs(folder_of(folder), exist_ok=True)
-    os.environ.update(environment(folder, os.environ, collectives=collectives))
+    search_path = os.environ.get("PYTHONPATH", "")
+    if _SITE not in search_path.split(os.pathsep):
+        os.environ["PYTHONPATH"] = f"{_SITE}{os.pathsep}{search_path}" if search_path else _SITE
+    os.environ.update({_FOLDER: folder, _COLLECTIVES: "1" if collectives else "", _TERMINAL: terminal})
     owner = Owner(rank, os.getpid(), identify(os.getppid()), os.uname().nodename)
     os.environ[_RANK] = f"{rank},{owner.pid},{owner.supervisor}"
     _become(folder, owner, collectives)
+    _prepare_debugger(folder, rank, owner.pid)
     rearm()
 
 
 def install_in_descendant() -> None:
-    """Our ``sitecustomize`` calls this."""
+    """Our ``sitecustomize`` calls this, and so does a warm child once it has its parent's environment."""
     if _RANK not in os.environ or _FOLDER not in os.environ:
         return
     rank, pid, supervisor = os.environ[_RANK].split(",")
@@ -76,6 +73,7 @@ def install_in_descendant() -> None:
         _become(os.environ[_FOLDER], owner, bool(os.environ.get(_COLLECTIVES)))
     except (OSError, ValueError):
         return  # the folder is out of reach, as it is for another user, or this is a sub-interpreter
+    _prepare_debugger(os.environ[_FOLDER], int(rank), int(pid))
     if faulthandler.is_enabled():  # whoever started this process wants to see a crash on stderr
         _dump_on_request()
     else:
@@ -155,6 +153,22 @@ def _become(control: str, owner: Owner, collectives: bool) -> None:
         signal.signal(DUMP_SIGNAL, _write_whole_stack)
     if collectives and sys.implementation.name == "cpython":
         torch_hooks.install(_start_reporter)
+
+
+def _prepare_debugger(control: str, rank: int, rank_pid: int) -> None:
+    terminal = os.environ.get(_TERMINAL)
+
+    def prepare(pdb: ModuleType) -> None:
+        from pytest_ortrocm.helpers import debugger
+
+        if not hasattr(pdb, "Pdb"):
+            return  # a project's own module of that name
+        if terminal:
+            debugger.Borrower(terminal, control, rank, rank_pid).serve(pdb)
+        else:
+            debugger.refuse(pdb)
+
+    when_imported("pdb", prepare)
 
 
 def _dump_on_request() -> None:

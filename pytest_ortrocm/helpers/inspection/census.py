@@ -43,7 +43,8 @@ def take_census(control: str, kind: bytes) -> None:
 def _add_backtraces(processes: list[Process], stacks_files: dict[int, str]) -> None:
     found = backtraces([process.pid for process in processes], stacks_files)
     for process in processes:
-        if backtrace := found.get(process.pid):
+        backtrace = found.get(process.pid)
+        if backtrace:
             process.native = backtrace.native
             if process.pid in stacks_files:
                 with suppress(OSError):
@@ -63,15 +64,20 @@ def _list_processes(control: str, owners: list[Owner]) -> list[Process]:
     children: dict[int, list[int]] = {}
     states = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
-        if fields := _read(name, "stat").rpartition(")")[2].split():
+        fields = _read(name, "stat").rpartition(")")[2].split()
+        if fields:
             states[int(name)] = fields[0]
             children.setdefault(int(fields[1]), []).append(int(name))
+    registered = {owner.pid: owner.rank for owner in owners}
     ranks = {}  # by process id
+    minders: set[int] = set()
     for owner in owners:
         supervisor = int(owner.supervisor.partition("@")[0] or 0)
         if supervisor and identify(supervisor) == owner.supervisor:
+            # Each warm child has a small parent of ours: a fork of the supervisor that writes no stacks.
+            unregistered = [pid for pid in children.get(supervisor, []) if pid not in registered]
+            minders.update(pid for pid in unregistered if _command(pid) == _command(supervisor))
             ranks.update(dict.fromkeys(_take_descendants(children, supervisor), owner.rank))
-    registered = {owner.pid: owner.rank for owner in owners}
     for pid in _take_descendants(children, os.getpid()):
         rank = registered.get(pid, rank_in(control, _read(pid, "environ").split("\0")))
         if rank is not None:  # otherwise it is the launcher, or a supervisor
@@ -79,7 +85,7 @@ def _list_processes(control: str, owners: list[Owner]) -> list[Process]:
     rank_pids = {owner.pid for owner in owners if owner.supervisor}
     found = []
     for pid in sorted(ranks, key=lambda pid: pid not in rank_pids):
-        if states[pid] != "Z":
+        if states[pid] != "Z" and pid not in minders:
             state = _STATES.get(states[pid], states[pid])
             found.append(Process(pid=pid, rank=ranks[pid], command=_command(pid), state=state, native=[]))
     return found
@@ -94,6 +100,8 @@ def _take_descendants(children: dict[int, list[int]], ancestor: int) -> list[int
 
 def _command(pid: int) -> str:
     words = _read(pid, "cmdline").rstrip("\0").split("\0")
+    if not words[0]:
+        return f"{_read(pid, 'comm').strip()} (exiting)"
     return shlex.join([os.path.basename(words[0]), *words[1:]])
 
 

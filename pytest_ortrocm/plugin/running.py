@@ -13,6 +13,7 @@ from pytest_ortrocm.engine.job import Admitted
 from pytest_ortrocm.helpers.program import NO_DEBUGGER
 from pytest_ortrocm.internals import of_xdist
 from pytest_ortrocm.internals.of_pytest import held_back_by_marks
+from pytest_ortrocm.launch.terminal import discard_lost_output
 from pytest_ortrocm.model.result import Result
 from pytest_ortrocm.plugin.context import Context
 from pytest_ortrocm.plugin.dispatch import Dispatch
@@ -42,7 +43,7 @@ class Running:
         """A CI system's SIGTERM and a lost terminal's SIGHUP are taken as Ctrl-C is, so that results are reported."""
         if not (self.context.entries or of_xdist.has_workers(self.config)):
             return (yield)
-        with _handling(_ending_signals(), signal.default_int_handler):
+        with _handling(_ending_signals(), _interrupt):
             return (yield)
 
     @pytest.hookimpl(tryfirst=True)
@@ -102,7 +103,9 @@ class Running:
 
     def _on_signal(self, number: int, _frame: object) -> None:
         """The first ends the launches and reports them. A second leaves at once: the keepers need no help."""
-        if self._signal and number != signal.SIGHUP:  # a closing terminal sends SIGHUP twice
+        if number == signal.SIGHUP:  # a closing terminal sends it twice
+            discard_lost_output()
+        elif self._signal:
             raise KeyboardInterrupt
         self._signal = number
         self.dispatch.interrupted = True
@@ -176,6 +179,12 @@ def _check_stop(session: pytest.Session) -> None:
         raise session.Failed(session.shouldfail)
     if session.shouldstop:
         raise session.Interrupted(session.shouldstop)
+
+
+def _interrupt(number: int, _frame: object) -> None:
+    if number != signal.SIGTERM:
+        discard_lost_output()
+    raise KeyboardInterrupt
 
 
 def _ending_signals() -> list[int]:

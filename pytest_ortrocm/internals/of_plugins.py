@@ -8,6 +8,7 @@ from typing import Any
 
 import pytest
 
+from pytest_ortrocm.helpers.when_imported import when_imported
 from pytest_ortrocm.internals import gone, private
 from pytest_ortrocm.protocol.orders import CoverageSettings
 
@@ -71,9 +72,12 @@ def replace_default_seeds(options: argparse.Namespace, seed: int) -> None:
 
 def seed_hypothesis(seed: int) -> None:
     """Have it draw the same examples in every rank, unless the user has given a seed. It then uses no database."""
-    core: Any = sys.modules.get("hypothesis.core")
-    if core and private(core, "global_force_seed", "Hypothesis") is None:
-        core.global_force_seed = seed
+
+    def force_seed(core: Any) -> None:
+        if private(core, "global_force_seed", "Hypothesis") is None:
+            core.global_force_seed = seed
+
+    when_imported("hypothesis.core", force_seed)
 
 
 def stop_retries_in_rank(config: pytest.Config) -> None:

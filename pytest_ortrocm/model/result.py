@@ -19,8 +19,8 @@ class Case:
     detail: str = ""  # the whole explanation of a failure
     duration: float = 0.0
     when: str = "call"  # the pytest phase that decided the outcome
-    # If neither its teardown nor an earlier phase simply passed: each of the two, its outcome and its message.
-    phases: list[tuple[str, Outcome, str]] = field(default_factory=list)
+    # If neither its teardown nor an earlier phase simply passed: the name, outcome, message and detail of both.
+    phases: list[tuple[str, Outcome, str, str]] = field(default_factory=list)
     file: str | None = None
     line: int | None = None  # from 1
     repeat: str = ""  # a command that runs this case alone

@@ -110,9 +110,10 @@ class Replay:
         for case in result.cases:
             if case.outcome == "failed":
                 case.repeat = command_line.repeat(entry, case.name if entry.is_suite else "")
-        text.make_safe(result, self.context.secrets.safe)
+        safe = self.context.secrets.safe
+        text.make_safe(result, safe)
         for case in result.cases:
-            case.phases = [(when, outcome, self.context.secrets.safe(said)) for when, outcome, said in case.phases]
+            case.phases = [(when, outcome, safe(message), safe(detail)) for when, outcome, message, detail in case.phases]
             if not entry.is_suite:
                 entry.item.user_properties += case.properties
             _record_warnings(entry.item, case)
@@ -211,8 +212,8 @@ def _is_expected_to_fail(item: pytest.Item) -> bool:
 
 def _phases_of_case(case: Case, result: Result) -> dict[str, _Phase]:
     phases = {"call": _Phase("passed", "")}
-    for when, outcome, message in case.phases:
-        phases[when] = _Phase(outcome, first_line(message), message)
+    for when, outcome, message, detail in case.phases:
+        phases[when] = _Phase(outcome, first_line(message), detail)
     if case.outcome in ("failed", "notrun"):
         phases[case.when] = _Phase("failed", case.message, text.case_failure(case, output=False), case.where)
         return phases

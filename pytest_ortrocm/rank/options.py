@@ -43,7 +43,7 @@ def isolate(config: pytest.Config, options: argparse.Namespace, plan: PytestPlan
     of_plugins.replace_default_seeds(options, plan.seed)
 
     # Output goes straight to the rank's logs, where a crash cannot lose it.
-    vars(options).update(capture="no", color="no", basetemp=basetemp, log_file=os.devnull)
+    vars(options).update(capture="no", color="no", no_header=True, basetemp=basetemp, log_file=os.devnull)
     vars(options).update(numprocesses=0, dist="no", distload=False, tx=[], usepdb=False, trace=False)
     if getattr(own, "max_warnings", None) is None:
         options.max_warnings = sys.maxsize  # the controller gets the warnings, and counts them

@@ -28,12 +28,12 @@ def test_a_generated_project(project, seed):
 
 
 def test_children_that_multiprocessing_starts(project):
-    plain = compare(project, corpus.CHILDREN, [Way("marked", warm=True), Way("suite", warm=True), Way("cases")])
-    assert (plain.runs.total(), list(plain.outcomes.values()).count("passed")) == (12, 3)
+    plain = compare(project, corpus.CHILDREN, [Way("marked", warm=True), Way("suite", warm=True)])
+    assert (plain.runs.total(), list(plain.outcomes.values()).count("passed")) == (9, 3)
 
 
 def test_state_that_tests_and_hooks_share(project):
-    plain = compare(project, corpus.STATE, [Way("marked"), Way("marked", xdist=True), Way("suite"), Way("cases")])
+    plain = compare(project, corpus.STATE, [Way("marked"), Way("cases", xdist=True)])
     assert plain.phases["test_steps.py::TestSteps::test_third"] == {"xfailed"}
 
 

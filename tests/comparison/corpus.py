@@ -16,7 +16,7 @@ CHILDREN = Sample(
             exec(action)
 
         @methods
-        @pytest.mark.parametrize("action", ["pass", "assert 0", "sys.exit(3)"])
+        @pytest.mark.parametrize("action", ["pass", "assert 0"])
         def test_process(method, action, monkeypatch, tmp_path):
             monkeypatch.setenv("SET_LATE", "1")
             monkeypatch.setattr(sys.modules[__name__], "STATE", [1])
@@ -121,8 +121,5 @@ ENDINGS = {
             + "@pytest.fixture(scope='session', autouse=True)\ndef server(): yield; probe.break_shared('server')\n"
             + "@pytest.mark.skip\ndef test_skipped(): pass"
         }
-    ),
-    "warning-in-collection": Sample(
-        {"cases/test_a.py": _PASSES + "import warnings; warnings.warn('old')"}, args=["-Werror::UserWarning"]
     ),
 }

@@ -198,7 +198,7 @@ OPTIONS = [
     ["--assert=plain"],
     ["--doctest-continue-on-failure"],
     ["-p", "no:cacheprovider"],
-    ["-vv", "--tb=native"],
+    ["-vv", "--tb=short"],
     ["-qs"],
 ]
 SELECTIONS = [["-m", "not slow"], ["-m", "slow or odd or xfail"], ["-k", "not _1"], ["-k", "Test or _2"]]
@@ -243,7 +243,7 @@ class _Generator:
         files["cases/some.lines"] = "".join(lines)
 
         ini = ["markers =\n  slow\n  odd", *self.some(INI, 3 if self.harm else 0)]
-        args = list(itertools.chain(*self.some(OPTIONS, 3)))
+        args = ["--tb=native", *itertools.chain(*self.some(OPTIONS, 3))]  # the quickest style
         if self.chance(0.5):
             args.append("--doctest-modules")
             ini.append("testpaths = cases suites.toml")

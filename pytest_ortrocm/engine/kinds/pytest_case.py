@@ -114,7 +114,7 @@ class CaseRun:
         own = next((verdict for verdict in verdicts if verdict.when != "teardown"), None)
         teardown = next((verdict for verdict in verdicts if verdict.when == "teardown"), None)
         if own and teardown and self.case.outcome in (own.outcome, teardown.outcome):
-            self.case.phases = [(verdict.when, verdict.outcome, verdict.message) for verdict in (own, teardown)]
+            self.case.phases = [(phase.when, phase.outcome, phase.message, phase.detail) for phase in (own, teardown)]
 
     def _attach_reports(self) -> None:
         case = self.case

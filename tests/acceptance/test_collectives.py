@@ -17,7 +17,7 @@ def log_metric(value):
 
 def train(model, batches, log=lambda step: False):
     for step in range(batches):
-        loss = model(torch.randn(8, 4)).pow(2).mean()
+        loss = model(torch.randn(8, 4)).pow(2).mean()  # the forward pass
         loss.backward()  # the gradients
         if log(step):
             log_metric(loss.detach())
@@ -30,6 +30,12 @@ BUGS = """
 def test_only_rank_0_logs(process_group):
     train(DDP(torch.nn.Linear(4, 1)), 3, log=lambda step: RANK == 0 and step == 1)
     dist.barrier()
+
+def test_logs_from_the_first_step(process_group):
+    train(DDP(torch.nn.Linear(4, 1)), 3, log=lambda step: RANK == 0)
+
+def test_logs_before_buffers_are_shared(process_group):
+    train(DDP(torch.nn.BatchNorm1d(4)), 3, log=lambda step: RANK == 0 and step == 1)
 
 def test_uneven_batches(process_group):
     train(DDP(torch.nn.Linear(4, 1)), 4 if RANK == 2 else 3)
@@ -198,6 +204,10 @@ def test_each_bug_ends_early_and_names_its_line(project):
     assert f"rank 0 all_reduce float32[] {line_of(project, 'the metric')}in log_metric" in logs
     assert re.search(rf"ranks 1, 2 .* {gradients}", logs)
 
+    for name in ("logs_from_the_first_step", "logs_before_buffers_are_shared"):
+        assert f"rank 0 all_reduce float32[] {line_of(project, 'the metric')}in log_metric" in text(name)
+        assert re.search(rf"ranks 1, 2 .* {line_of(project, 'the forward pass')}in train, from DDP", text(name))
+
     assert re.search(rf"rank 2 .* {gradients}", text("uneven_batches"))
     assert f"ranks 0, 1 barrier {line_of(project, 'too soon')}" in text("uneven_batches")
 
@@ -226,11 +236,13 @@ def test_legal_programs_pass(project):
 
 
 SPAWNS = """
+WAS_WARM = "torch" in sys.modules
 import ctypes, pytest, threading, torch, torch.distributed as dist, torch.multiprocessing as mp
 
-pytestmark = pytest.mark.rocm(gpus=1, timeout=150)
+pytestmark = pytest.mark.rocm(gpus=1, timeout=150, preload=["torch"])
 
 def worker(rank, store, how):
+    mark(f"{how}-{rank}", WAS_WARM)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     if how == "mismatch":
         dist.barrier() if rank else dist.broadcast(torch.ones(7), 1)
@@ -257,6 +269,7 @@ def test_ranks_that_a_test_starts_itself_are_covered(project):
         "test_spawn[late]": "passed",
     }
     assert "call 1 of the default group differs: rank 0 broadcast float32[7]" in run.message("test_spawn[mismatch]")
+    assert project.marked("mismatch-0")  # the spawned ranks were warm children
     assert "timed out" not in run.out
     crash = run.text("test_spawn[crash]")
     assert crash.index("crashed (Segmentation fault):") < crash.rindex("ctypes.string_at(0)")

@@ -100,3 +100,33 @@ def test_a_crash_that_a_passing_test_meant_is_not_blamed_on_a_later_one(project)
     run = project.run()
     assert run.outcomes["it::test_meant"] == "passed"
     assert "crashed" not in run.text("it::test_later")
+
+
+WARM_CHILDREN = """
+import ctypes, multiprocessing
+
+def child(how):
+    mark(how, "colorsys" in sys.modules)
+    ctypes.string_at(0) if how == "crashes" else forever()
+
+def family():
+    for how in ("crashes", "hangs"):
+        process = multiprocessing.get_context("spawn").Process(target=child, args=[how])
+        process.start()
+        process.join()
+
+if __name__ == "__main__":
+    family()
+"""
+
+
+def test_warm_children_show_their_stacks_and_their_minders_are_not_listed(project):
+    project.code("it.py", WARM_CHILDREN)
+    project.manifest(it={"script": "it.py", "preload": ["colorsys"]})
+    started = project.start()
+    assert project.await_mark("crashes") and project.await_mark("hangs")  # both were warm
+    started.process.terminate()  # which gathers the stacks as a time-out does
+    text = started.finish().text("it")
+    assert re.search(r"\(started by rank 0\) crashed \(Segmentation fault\):\n(  .*\n)*.*in child\n", text)
+    assert re.search(r"process \d+ \(started by rank 0\) stopped here:\n(  .*\n)*.*in forever\n", text)
+    assert "boot.py" not in text

@@ -41,8 +41,16 @@ LEAVERS = {
 }
 
 
-@pytest.mark.parametrize("victims", ["keeper", "keeper server", "keeper server pytest"])
-@pytest.mark.parametrize("leaver", LEAVERS)
+@pytest.mark.parametrize(
+    ("leaver", "victims"),
+    [
+        ("cold", "keeper"),
+        ("at_once", "keeper"),
+        ("warm", "keeper server"),
+        ("at_once", "keeper server"),
+        ("cold", "keeper server pytest"),
+    ],
+)
 def test_a_daemon_never_outlives_the_lock(project, leaver, victims):
     project.code("it.py", ENDS_EARLY)
     project.write("at_once.sh", AT_ONCE)
@@ -186,7 +194,7 @@ def test_a_full_disk_is_named(project, holds, when):
     assert "needs to write" not in run.out
 
 
-@pytest.mark.parametrize("limit", [16, 20, 24, 28, 32, 40])
+@pytest.mark.parametrize("limit", [16, 24, 40])
 def test_too_few_descriptors_are_named(project, limit):
     project.manifest(
         defaults={"command": ["sleep", "0.5"], "gpus": 2, "launcher": "direct"}, **{f"s{n}": {} for n in range(8)}

@@ -16,6 +16,13 @@ from pytest_ortrocm.protocol.inspection import FOR_DEVICE, FOR_PEER, FOR_WORK, I
 
 _COLLECTIVE = re.compile(r"all_(reduce|gather|to_all)\w*|reduce(_scatter\w*)?|broadcast|gather|scatter|barrier")
 _PEER_ARGUMENTS = {"send": ("dst", "to"), "recv": ("src", "from")}
+# The functions in which DDP, outside a backward pass, waits for collectives that it starts from C++.
+_DDP_FILES = ("/torch/nn/parallel/distributed.py", "/torch/distributed/utils.py")
+_DDP_FUNCTIONS = (
+    "_distributed_broadcast_coalesced",
+    "_sync_params_and_buffers",
+    "_verify_param_shape_across_processes",
+)
 # What makes the CPU wait for a GPU's queue: methods without arguments, other code, and torch's own files.
 _SYNCHRONISING_METHODS = re.compile(r"item|cpu|tolist|_rebuild_buckets|\w*[sS]ynchronize")
 _SYNCHRONISING_CODE = re.compile(r"\btorch\.(equal|allclose)\(|\bfloat\(")
@@ -52,6 +59,8 @@ def find_wait(frame: FrameType) -> Wait:
     if function == BACKWARD:
         return Wait(IN_BACKWARD, "backward")
     method, tests_truth = _current_instruction(frame)
+    if file.endswith(_DDP_FILES) and (function in _DDP_FUNCTIONS or _rebuilds_on_cpu(frame, method)):
+        return Wait(IN_BACKWARD, "DDP")
     if method == "wait":
         return Wait(FOR_WORK, "wait")
     if _SYNCHRONISING_METHODS.fullmatch(method) or tests_truth or file.endswith(_SYNCHRONISING_FILES):
@@ -59,6 +68,11 @@ def find_wait(frame: FrameType) -> Wait:
     if _SYNCHRONISING_CODE.search(linecache.getline(file, frame.f_lineno)):
         return Wait(FOR_DEVICE)
     return Wait()
+
+
+def _rebuilds_on_cpu(frame: FrameType, method: str) -> bool:
+    """Before its second step, DDP broadcasts the order of its buckets. On a GPU, that is a wait for the queue."""
+    return method == "_rebuild_buckets" and getattr(frame.f_locals.get("self"), "device_type", "") == "cpu"
 
 
 def _wait_in_c10d(frame: FrameType) -> Wait:

@@ -46,7 +46,9 @@ class ManifestItem(pytest.Item):
         pass
 
     def reportinfo(self) -> tuple[Path, int, str]:
-        return self.path, self.line, self.nodeid.partition("::")[2]
+        # The title has dots, as a method's has. If it were the end of the id, -v would print the id's dots as ::.
+        names, bracket, parameters = self.nodeid.partition("::")[2].partition("[")
+        return self.path, self.line, names.replace("::", ".") + bracket + parameters
 
 
 class SuiteItem(ManifestItem):

@@ -137,8 +137,8 @@ def test_lists_and_globs_name_their_cases_alike(project):
     project.manifest(**{name: {"pytest": paths} for name, paths in suites.items()})
     names = ["listed::test_one.py", "listed::deep/test_three.py", "glob::deep/test_three.py", "glob::test_two.py"]
     expected = sorted(f"{name}::test_x" for name in [*names, "lone::test_one.py", "overlap::deep/test_three.py"])
-    assert sorted(collected(project, "--rocm-cases")) == expected
-    assert sorted(re.findall(r"suites\.toml::(\S+::test_x) PASSED", project.run("-v").out)) == expected
+    for options in ([], ["--rocm-cases"]):
+        assert sorted(re.findall(r"suites\.toml::(\S+::test_x) PASSED", project.run("-v", *options).out)) == expected
     project.manifest(it={"pytest": ["t/test_one.py", "t/none_*.py"]})
     assert "none_*.py matches no file" in project.run("suites.toml").out
 

@@ -1,5 +1,6 @@
 """PyTorch's ``MultiProcessTestCase`` and ``MultiProcContinuousTest``, and ``skip_if_lt_x_gpu``."""
 
+import functools
 import inspect
 import itertools
 from collections.abc import Iterator
@@ -27,20 +28,20 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_pycollect_makeitem(obj: object) -> None:
     """From 8.2, pytest makes an instance for the method ``runTest``, which the class of torch 2.4 takes to exist."""
     for base in obj.__mro__ if inspect.isclass(obj) else ():
-        is_harness = base.__module__ == _HARNESS and base.__name__ == "MultiProcessTestCase"
-        if is_harness and "methodName" not in inspect.signature(base).parameters:
+        if base.__module__ == _HARNESS and base.__name__ == "MultiProcessTestCase":
             _allow_instance_without_test(base)
 
 
+@functools.cache
 def _allow_instance_without_test(base: Any) -> None:
     original = base.__init__
 
-    def __init__(self: Any, method_name: str = "runTest", methodName: str = "") -> None:
-        name = methodName or method_name
-        if name == "runTest" and not hasattr(self, name):
-            super(base, self).__init__(name)
+    @functools.wraps(original)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        if [*args, *kwargs.values()] == ["runTest"] and not hasattr(self, "runTest"):
+            super(base, self).__init__("runTest")
         else:
-            original(self, name)
+            original(self, *args, **kwargs)
 
     base.__init__ = __init__
 

@@ -28,6 +28,7 @@ from pytest_ortrocm.spec.suite import MASKS
 
 TRIAL_LIMIT = 45.0
 MAX_WARM_SERVERS = 8
+FOR_PYTEST = "pytest_ortrocm.rank.preloads"
 _LEAST_PRELOAD_LIMIT = 30.0  # the suite's time-out applies to the imports, within these two
 _MOST_PRELOAD_LIMIT = 180.0
 
@@ -60,7 +61,7 @@ class Recipe:
 
     @classmethod
     def of(cls, spec: LaunchSpec) -> "Recipe":
-        modules = (*spec.suite.preload, "pytest") if spec.pytest else spec.suite.preload
+        modules = (*spec.suite.preload, FOR_PYTEST) if spec.pytest else spec.suite.preload
         path = search_folder(spec.program.words, spec.suite.cwd)
         gpus = 0 if spec.backend == "cpu" else len(_seen_by_a_rank(spec).gpus)
         has_rank_variables = LAUNCHERS[spec.suite.launcher].gives_rank_variables

@@ -23,7 +23,7 @@ _CODE_SUFFIXES = ("", ".py", ".so", ".pth", ".dist-info")
 
 
 def signature(path: str) -> Signature:
-    """It differs after a change to a file, or to the modules that a folder holds."""
+    """It differs after a change to a file, or to the modules that a folder holds. A file's starts with its time."""
     try:
         status = os.stat(path)
         if not stat.S_ISDIR(status.st_mode):
@@ -58,6 +58,8 @@ class SourceRecorder:
 
     def _is_the_projects(self, module: str) -> bool:
         top = module.partition(".")[0]
+        if top == "pytest_ortrocm":
+            return False
         spec = PathFinder.find_spec(top, self._folders)
         if spec is None:  # an editable install has a finder of its own
             return top not in sys.stdlib_module_names

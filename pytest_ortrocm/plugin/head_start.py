@@ -11,7 +11,7 @@ import pytest
 
 from pytest_ortrocm.engine import admission
 from pytest_ortrocm.engine.environment import launch_environment
-from pytest_ortrocm.engine.fork_servers import STOCK, Recipe
+from pytest_ortrocm.engine.fork_servers import FOR_PYTEST, STOCK, Recipe
 from pytest_ortrocm.engine.job import Job
 from pytest_ortrocm.engine.settings import Settings
 from pytest_ortrocm.internals import of_plugins, of_xdist
@@ -74,7 +74,7 @@ def _recipe(context: Context, suite: Suite) -> Recipe:
     backend = context.supply.inventory.backend
     env = launch_environment(settings, job, Demand(1), backend, {"PYTHONHASHSEED": str(context.seed)})
     return Recipe(
-        modules=(*suite.preload, "pytest"),
+        modules=(*suite.preload, FOR_PYTEST),
         path=suite.cwd if _imports_from(shell) else None,
         cwd=suite.cwd,
         env=frozenset(env.items()),

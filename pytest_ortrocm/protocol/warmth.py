@@ -52,6 +52,12 @@ class RunCollected(RunNews):
     preload: list[str]  # the modules that are declared for preloading, and that collecting has imported
 
 
+class RunReported(RunNews):
+    """Its results are on the screen, so the user may act on them although the process has yet to exit."""
+
+    time_ns: int
+
+
 class RunEnded(RunNews):
     """It comes with the links of ``servers``."""
 

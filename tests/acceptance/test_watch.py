@@ -206,3 +206,20 @@ def test_a_wrong_option_ends_it_but_a_broken_conftest_does_not(project):
     project.write("conftest.py", "")
     assert watch.next_notes() == [["ran"]]
     watch.end()
+
+
+def test_a_data_file_that_is_saved_as_the_results_appear_counts(project):
+    project.write("data.txt", "old")
+    waits = """
+def pytest_unconfigure():
+    mark("reported")
+    await_mark("saved")
+"""
+    project.code("conftest.py", NOTES + waits)
+    project.code("test_it.py", NOTES + "def test_it(): note(open('data.txt').read())")
+    watch = Watch(project)
+    wait_for(lambda: "1 passed" in watch.started.out and (project.private / "reported.mark").exists(), "the result")
+    project.write("data.txt", "new")
+    (project.private / "saved.mark").touch()
+    assert watch.next_notes() == [["old"], ["new"]]
+    watch.end()

@@ -48,6 +48,10 @@ class ProjectFiles:
                 self.close()
         return {path for path in paths if _is_followed(path.name) and self._update(path)}
 
+    def changed_since(self, path: Path, time_ns: float) -> bool:
+        found = self.known.get(path)
+        return bool(found and found[0] > time_ns)
+
     def _next_events(self) -> set[Path]:
         if self._events is None:
             self._events = watchfiles.watch(

@@ -156,9 +156,11 @@ class WatchLoop:
         over = False
         while not over:
             over = run.is_over(self.tree.statuses)  # what it wrote or said before its end is still read below
-            self._saved |= self.saves.during_a_run(self._poll(), time.monotonic() - run.began)
+            changed = self._poll()
             for news, links in run.news():
                 self._hear(news, links)
+            self.saves.after_the_results({path for path in changed if self.files.changed_since(path, run.reported_ns)})
+            self._saved |= self.saves.during_a_run(changed, time.monotonic() - run.began)
             if not over and (self._saved or self._must_stop()):
                 # A signal that reached this process came to its whole group, as Ctrl-C does, and so to the run too.
                 run.interrupt(has_heard=self.tree.told_to_end)
@@ -202,6 +204,7 @@ class _Run:
     def __init__(self, link: int, patience: float) -> None:
         self.began = time.monotonic()
         self.ended: warmth.RunEnded | None = None
+        self.reported_ns = math.inf
         self._link = link
         self._patience = patience
         self._pid: int | None = None
@@ -221,6 +224,8 @@ class _Run:
                 break
             if isinstance(news, warmth.RunStarted):
                 self._pid = news.pid
+            elif isinstance(news, warmth.RunReported):
+                self.reported_ns = news.time_ns
             elif isinstance(news, warmth.RunEnded):
                 self.ended = news
             heard.append((news, links))
@@ -232,7 +237,7 @@ class _Run:
             return
         if self._kill_at is None:
             self._kill_at = time.monotonic() + self._patience
-            if not (has_heard or self.ended):
+            if not (has_heard or self.ended or self.reported_ns < math.inf):
                 processes.send_signal(self._pid, signal.SIGINT)
         elif time.monotonic() > self._kill_at:
             processes.send_signal(self._pid, signal.SIGKILL)

@@ -8,7 +8,7 @@ from pytest_ortrocm.spec.exclusions import DEFAULT_FILE
 
 MOST_ECHOES = 4  # runs in a row that a source's change may cut short at about the same moment
 _SETTLING = 1.0  # for this many seconds after a run, its output may still be written, as by tee
-_SOURCES = ("*.py", "*.toml", "*.ini", "*.cfg", "*.sh", DEFAULT_FILE)
+_SOURCE_SUFFIXES = (".py", ".toml", ".ini", ".cfg", ".sh", DEFAULT_FILE)
 _COLLECTED = ("test_*.py", "*_test.py", "conftest.py", "suites.toml", "*.suites.toml")
 
 
@@ -19,16 +19,23 @@ class Saves:
     """
 
     def __init__(self, existing: Collection[Path]) -> None:
-        self._sources = {path for path in existing if _matches(path, _SOURCES)}
+        self._existing: set[Path] = set()
+        self._sources: set[Path] = set()
         self._outputs: set[Path] = set()
         self._echoing: set[Path] = set()
         self._echoes = 0
         self._last_moment = 0.0
         self._cut_short = False
         self._doubts: set[Path] = set()
+        self.add_existing(existing)
 
     def add_existing(self, paths: Collection[Path]) -> None:
-        self._sources |= {path for path in paths if path not in self._outputs and _matches(path, _SOURCES)}
+        self._existing.update(paths)
+        self._sources |= {path for path in paths if path.name.endswith(_SOURCE_SUFFIXES)}
+
+    def after_the_results(self, changed: set[Path]) -> None:
+        """Call this before ``during_a_run``, with those of its files that changed once the tests were over."""
+        self._sources |= (changed & self._existing) - self._outputs
 
     def between_runs(self, changed: set[Path], idle_for: float) -> set[Path]:
         saved = changed - self._outputs if idle_for < _SETTLING else changed
@@ -41,7 +48,7 @@ class Saves:
 
     def during_a_run(self, changed: set[Path], moment: float) -> set[Path]:
         """``moment`` is in seconds since the run began."""
-        saved = {path for path in changed - self._echoing if path in self._sources or _matches(path, _COLLECTED)}
+        saved = {path for path in changed - self._echoing if path in self._sources or _is_collected(path)}
         if saved and not self._cut_short:
             is_echo = max(moment, self._last_moment) <= 2 * min(moment, self._last_moment) + 1
             self._echoes = self._echoes + 1 if is_echo else 1
@@ -65,5 +72,5 @@ class Saves:
         return doubts
 
 
-def _matches(path: Path, patterns: Collection[str]) -> bool:
-    return any(fnmatch(path.name, pattern) for pattern in patterns)
+def _is_collected(path: Path) -> bool:
+    return any(fnmatch(path.name, pattern) for pattern in _COLLECTED)

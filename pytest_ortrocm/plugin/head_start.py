@@ -20,19 +20,20 @@ from pytest_ortrocm.launch.launchers import LAUNCHERS
 from pytest_ortrocm.launch.site import outer_launcher
 from pytest_ortrocm.plugin.context import Context
 from pytest_ortrocm.plugin.planning import _imports_from
+from pytest_ortrocm.plugin.requirements import Requirements
 from pytest_ortrocm.protocol.orders import RunOptions
-from pytest_ortrocm.schedule.memory import Demand
+from pytest_ortrocm.schedule.memory import demand_of
 from pytest_ortrocm.schedule.supply import Skip
 from pytest_ortrocm.spec.search import is_manifest
-from pytest_ortrocm.spec.suite import Suite, make_suite
+from pytest_ortrocm.spec.suite import Suite
 
 
 def ini_preload(config: pytest.Config) -> list[str]:
     return " ".join(config.getini("rocm_preload")).replace(",", " ").split()
 
 
-def begin(context: Context) -> None:
-    suite = _likely_suite(context)
+def begin(context: Context, requirements: Requirements) -> None:
+    suite = _likely_suite(context, requirements)
     if suite.preload and _will_launch_warm(context):
         context.config.add_cleanup(STOCK.drop_unchecked)
         with suppress(Skip, OSError, ForkServerUnfit, pytest.UsageError):  # a launch will say what is wrong
@@ -45,14 +46,14 @@ def drop_if_needless(context: Context) -> None:
         STOCK.drop_unchecked()
 
 
-def _likely_suite(context: Context) -> Suite:
-    keys = {"gpus": 1, "preload": ini_preload(context.config), "cwd": str(context.config.invocation_params.dir)}
+def _likely_suite(context: Context, requirements: Requirements) -> Suite:
+    """That of a test which an adopted harness starts, or else of one that declares nothing."""
     for name in context.option("adopt"):
         adoption = import_module(f"pytest_ortrocm.plugin.adopt.{name.replace('-', '_')}")
         if hasattr(adoption, "PRELOAD"):  # those that bring one start their own ranks
-            keys["preload"] = keys["preload"] or adoption.PRELOAD
-            keys["launcher"] = "self"
-    return make_suite("", "pytest", (), keys)
+            preload = ini_preload(context.config) or list(adoption.PRELOAD)
+            return requirements._merge([{"launcher": "self", "preload": preload}]).suite
+    return requirements._merge([requirements._default or {}]).suite
 
 
 def _will_launch_warm(context: Context) -> bool:
@@ -71,8 +72,10 @@ def _recipe(context: Context, suite: Suite) -> Recipe:
     settings = Settings(environ=dict(os.environ), backend=context.backend, options=RunOptions(grace=0))
     shell = context.config.invocation_params.dir
     job = Job(admission.admit(suite, settings, shell), "", shell)
-    backend = context.supply.inventory.backend
-    env = launch_environment(settings, job, Demand(1), backend, {"PYTHONHASHSEED": str(context.seed)})
+    placement = job.admitted.placement
+    backend = context.supply.inventory.backend if placement.gpus else "cpu"
+    demand = demand_of(context.supply, suite, placement)
+    env = launch_environment(settings, job, demand, backend, {"PYTHONHASHSEED": str(context.seed)})
     return Recipe(
         modules=(*suite.preload, FOR_PYTEST),
         path=suite.cwd if _imports_from(shell) else None,

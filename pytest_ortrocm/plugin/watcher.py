@@ -76,11 +76,13 @@ class Watcher:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self) -> Generator[None, object, object]:
-        if not (self._parts and (self.config.getini("rocm_preload") or options.get(self.config, "adopt"))):
+        config = self.config
+        may_preload = config.getini("rocm_preload") or options.get(config, "adopt") or options.get(config, "default")
+        if not (self._parts and may_preload):
             return (yield)
         with self._without_rewriting():
             from pytest_ortrocm.plugin import head_start
-        head_start.begin(self._parts.context)
+        head_start.begin(self._parts.context, self._parts.requirements)
         result = yield
         head_start.drop_if_needless(self._parts.context)
         return result

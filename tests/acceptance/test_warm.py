@@ -369,3 +369,12 @@ def test_the_parent_warms_up_while_pytest_collects(project, more, while_collecti
     parent, rank, *seen = project.marked("seen")
     assert parent != rank
     assert [parent == project.marked("first"), *seen] == expected
+
+
+def test_the_preload_of_a_default_with_a_budget_starts_early_too(project):
+    project.gpus(1)
+    project.write("data.txt", "old")
+    project.code("library.py", EARLY_LIBRARY.format(more=""))
+    project.code("test_it.py", EARLY_TEST.format(while_collecting="").replace("@pytest.mark", "# "))
+    assert project.run("--rocm-default=gpus=1, vram='1GiB', preload=['library']").status == 0
+    assert project.marked("seen")[0] == project.marked("first")

@@ -1,4 +1,4 @@
-"""``ortrocm init``: a starter manifest, or the bundled suites, written into a project."""
+"""``ortrocm init``: a marked test and a manifest, or the bundled suites, written into a project."""
 
 import argparse
 import os
@@ -17,11 +17,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    source, target = (_bundled(), args.folder / "suites") if args.suites else (PACKAGE / "starter", args.folder)
+    if args.suites:
+        target = args.folder / "suites"
+        _copy(_bundled(), target)
+        _suggest(target, "--rocm-emulate=4", "-m", "not nightly")
+        print("These suites need torch and ONNX Runtime's training package; 'ortrocm doctor' checks for them.")
+    else:
+        _copy(PACKAGE / "starter", args.folder)
+        _suggest(args.folder, "--rocm-emulate=2")
+    return 0
+
+
+def _copy(source: Path, target: Path) -> None:
     files = {target / path.relative_to(source): path.read_bytes() for path in _files(source)}
     try:
         present = [path for path in files if os.path.lexists(path)]
-        if changed := [str(path) for path in present if not path.is_file() or path.read_bytes() != files[path]]:
+        changed = [str(path) for path in present if not path.is_file() or path.read_bytes() != files[path]]
+        if changed:
             raise InputError(f"would overwrite {', '.join(changed)}; nothing was written. Name another folder")
         for path, content in files.items():
             if path not in present:
@@ -31,12 +43,11 @@ def run(args: argparse.Namespace) -> int:
             print("kept " if path in present else "wrote", path)
     except OSError as error:
         raise InputError(f"{error.filename or target}: cannot be written: {error.strerror}") from None
-    where = [str(target)] * (target != Path())
-    options = ["--rocm-emulate=4", "-m", "not nightly"] if args.suites else ["--rocm-emulate=2"]
+
+
+def _suggest(folder: Path, *options: str) -> None:
+    where = [] if folder == Path() else [str(folder)]
     print(f"\nTry it on the CPU: {shlex.join(['pytest', '-v', *where, *options])}")
-    if args.suites:
-        print("These suites need torch and ONNX Runtime's training package; 'ortrocm doctor' checks for them.")
-    return 0
 
 
 def _bundled() -> Path:

@@ -4,13 +4,15 @@ import os
 import shlex
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
+from harness import ROOT, need_modules
 
 from pytest_ortrocm.cli import init, main
 
-SUITES = Path(__file__).parents[2] / "suites"
+SUITES = ROOT / "suites"
 
 
 @pytest.fixture(autouse=True)
@@ -25,12 +27,28 @@ def names(folder="."):
 
 @pytest.mark.parametrize("folder", [[], ["gpu tests/new"]])
 def test_the_command_it_suggests_passes(folder, capsys, tmp_path):
+    need_modules("torch")
     assert main(["init", *folder]) == 0
     command = shlex.split(capsys.readouterr().out.partition("CPU: ")[2])
     env = {**os.environ, "ORTROCM_LOCK_DIR": str(tmp_path / "locks")}
     run = subprocess.run([sys.executable, "-m", *command], env=env, capture_output=True, text=True, timeout=120)
     assert run.returncode == 0, run.stdout + run.stderr
     assert "::one_gpu PASSED" in run.stdout
+    assert "::test_all_reduce PASSED" in run.stdout
+
+
+def test_without_torch_the_all_reduce_is_skipped_with_the_reason(tmp_path):
+    main(["init"])
+    packages = tmp_path / "packages"
+    packages.mkdir()
+    for path in Path(sysconfig.get_path("purelib")).iterdir():
+        if not path.name.startswith("torch"):
+            (packages / path.name).symlink_to(path)
+    command = [sys.executable, "-S", "-m", "pytest", "test_all_reduce.py", "--rocm-emulate=2"]
+    env = {**os.environ, "ORTROCM_LOCK_DIR": str(tmp_path / "locks"), "PYTHONPATH": f"{ROOT}:{packages}"}
+    run = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "test_all_reduce: the launcher torchrun needs the module torch" in run.stdout
 
 
 def test_a_second_run_changes_nothing(capsys):
@@ -38,7 +56,7 @@ def test_a_second_run_changes_nothing(capsys):
     os.utime("suites.toml", (1, 1))
     Path("test_starter.py").unlink()
     assert main(["init"]) == 0
-    assert "kept  suites.toml\nwrote test_starter.py" in capsys.readouterr().out
+    assert "kept  suites.toml\nkept  test_all_reduce.py\nwrote test_starter.py" in capsys.readouterr().out
     assert Path("suites.toml").stat().st_mtime == 1
 
 

@@ -19,7 +19,7 @@ from pytest_ortrocm.launch.fork_server import ForkServerUnfit
 from pytest_ortrocm.launch.launchers import LAUNCHERS
 from pytest_ortrocm.launch.site import outer_launcher
 from pytest_ortrocm.plugin.context import Context
-from pytest_ortrocm.plugin.planning import _imports_from
+from pytest_ortrocm.plugin.planning import imports_from
 from pytest_ortrocm.plugin.requirements import Requirements
 from pytest_ortrocm.protocol.orders import RunOptions
 from pytest_ortrocm.schedule.memory import demand_of
@@ -52,8 +52,8 @@ def _likely_suite(context: Context, requirements: Requirements) -> Suite:
         adoption = import_module(f"pytest_ortrocm.plugin.adopt.{name.replace('-', '_')}")
         if hasattr(adoption, "PRELOAD"):  # those that bring one start their own ranks
             preload = ini_preload(context.config) or list(adoption.PRELOAD)
-            return requirements._merge([{"launcher": "self", "preload": preload}]).suite
-    return requirements._merge([requirements._default or {}]).suite
+            return requirements.suite_for({"launcher": "self", "preload": preload})
+    return requirements.suite_for(None)
 
 
 def _will_launch_warm(context: Context) -> bool:
@@ -78,7 +78,7 @@ def _recipe(context: Context, suite: Suite) -> Recipe:
     env = launch_environment(settings, job, demand, backend, {"PYTHONHASHSEED": str(context.seed)})
     return Recipe(
         modules=(*suite.preload, FOR_PYTEST),
-        path=suite.cwd if _imports_from(shell) else None,
+        path=suite.cwd if imports_from(shell) else None,
         cwd=suite.cwd,
         env=frozenset(env.items()),
         backend=backend,

@@ -266,7 +266,7 @@ class Planner:
             own_args=suite.words,
             typed_options=typed,
             suite_markers=[name for name in suite.markers if name not in _MARKERS_FOR_THE_WHOLE_SUITE],
-            plugin_folder=str(shell) if self.command_line.has_plugins and _imports_from(shell) else "",
+            plugin_folder=str(shell) if self.command_line.has_plugins and imports_from(shell) else "",
         )
 
     def _marked_plan(self, entries: Sequence[Entry], files: Sequence[str]) -> PytestPlan:
@@ -276,13 +276,13 @@ class Planner:
         drawing = [node for node in collectors if isinstance(node, pytest.Collector) and random_state_key in node.stash]
         return self._common_plan.replace(
             args=[*_RANK_PLUGIN, *self.command_line.args],
-            imports_from_cwd=_imports_from(self.config.invocation_params.dir),
+            imports_from_cwd=imports_from(self.config.invocation_params.dir),
             paths=list(files),
             random_states={key_of(node): node.stash[random_state_key] for node in drawing},
         )
 
 
-def _imports_from(folder: Path) -> bool:
+def imports_from(folder: Path) -> bool:
     """Whether modules in the folder come before the installed ones here."""
     ahead = itertools.takewhile(lambda entry: entry != os.path.dirname(os.__file__), sys.path)
     return any(entry in ("", str(folder)) for entry in ahead)

@@ -53,6 +53,10 @@ class Requirements:
         for name in AUTOMATIC_MARKERS:
             context.register_marker(name)
 
+    def suite_for(self, arguments: Mapping[str, Any] | None) -> Suite:
+        """The suite of a test with these marker arguments. None stands for those of ``--rocm-default``."""
+        return self._merge([arguments or self._default or {}]).suite
+
     def read_while_collecting(self, items: Sequence[pytest.Item], report: pytest.CollectReport) -> None:
         """Wrong arguments become the collector's error, and the automatic markers are in time for ``-m``."""
         errors = []

@@ -113,7 +113,9 @@ class Replay:
         safe = self.context.secrets.safe
         text.make_safe(result, safe)
         for case in result.cases:
-            case.phases = [(when, outcome, safe(message), safe(detail)) for when, outcome, message, detail in case.phases]
+            case.phases = [
+                (when, outcome, safe(message), safe(detail)) for when, outcome, message, detail in case.phases
+            ]
             if not entry.is_suite:
                 entry.item.user_properties += case.properties
             _record_warnings(entry.item, case)

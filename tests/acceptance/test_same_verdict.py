@@ -33,7 +33,7 @@ def test_children_that_multiprocessing_starts(project):
 
 
 def test_state_that_tests_and_hooks_share(project):
-    plain = compare(project, corpus.STATE, [Way("marked"), Way("cases", xdist=True)])
+    plain = compare(project, corpus.STATE, [Way("marked"), Way("suite", xdist=True)])
     assert plain.phases["test_steps.py::TestSteps::test_third"] == {"xfailed"}
 
 

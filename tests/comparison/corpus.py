@@ -88,6 +88,11 @@ STATE = Sample(
             logging.getLogger().warning("logged")
             probe.ran(capsys.readouterr().out, caplog.messages)
 
+        @pytest.mark.xfail
+        def test_only_its_teardown_fails(request): request.addfinalizer(probe.break_own)
+        def test_both_fail(request): request.addfinalizer(probe.break_own); assert 0
+        def test_skips_and_then_fails(request): request.addfinalizer(probe.break_own); pytest.skip("no")
+
         def test_reads_input():
             probe.ran()
             input()

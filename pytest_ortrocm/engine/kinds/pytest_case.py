@@ -11,6 +11,7 @@ from pytest_ortrocm.model.result import Case, Problem
 from pytest_ortrocm.protocol.events import CaseDone, FoundCase, Verdict
 
 CAPTURE_BYTES = 2**15  # of each rank's stream, for a case that is an item of its own
+_WORST_FIRST = ("failed", "xfailed", "skipped", "xpassed", "passed")
 _NEVER_CALLED = Verdict(outcome="failed", message="pytest set it up, but reported no call of it")
 
 
@@ -89,13 +90,12 @@ class CaseRun:
                     self._step.done.add(rank.number)
 
     def _verdicts(self, finished: bool) -> dict[int, Verdict]:
-        """Each rank's: its first failure, or else the first phase that did not simply pass."""
+        """Each rank's: that of its worst phase, and of several such the first."""
         verdicts = {}
         for rank in sorted(self._phases.keys() | self._done.keys()):
             phases = self._phases.get(rank, [])
-            failed = [phase for phase in phases if phase.outcome == "failed"]
             if phases:
-                verdicts[rank] = (failed or phases)[0]
+                verdicts[rank] = min(phases, key=lambda phase: _WORST_FIRST.index(phase.outcome))
             elif self._done[rank].called:
                 verdicts[rank] = PASSED
             else:

@@ -166,7 +166,7 @@ def test_expects_a_timeout(process_group):
 
 def test_sees_no_change(process_group):
     assert threading.enumerate() == [threading.main_thread()]
-    assert not any("ortrocm" in type(finder).__module__ for finder in sys.meta_path)
+    assert not any("inspection" in type(finder).__module__ for finder in sys.meta_path)
     assert not any(name.startswith("TORCH_") and "BUFFER" in name for name in os.environ)
 """
 

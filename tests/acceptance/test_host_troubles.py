@@ -134,7 +134,8 @@ def test_a_hang_up_reports_as_sigterm_does(project, how):
     project.code("test_it.py", WAITS)
     with contextlib.closing(Terminal(project)) as terminal:
         options = terminal.options if how == "closed terminal" else {}
-        started = project.start("--rocm-emulate=1", "--rocm-report=report", **options)
+        without_nohup = ["env", "--default-signal=HUP"]
+        started = project.start("--rocm-emulate=1", "--rocm-report=report", before=without_nohup, **options)
         rank = project.await_mark("waits")
         if options:
             terminal.hang_up()

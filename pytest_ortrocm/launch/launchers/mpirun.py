@@ -1,6 +1,5 @@
 """``mpirun`` from Open MPI 4 or 5, or from MPICH and its relatives."""
 
-import functools
 import os
 import shutil
 import subprocess
@@ -10,6 +9,7 @@ from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.launch.launchers.base import Launcher, Layout
 
 _PATIENCE = 60
+_versions: dict[str, str] = {}  # by program
 
 
 def find(env: Mapping[str, str]) -> str | None:
@@ -18,13 +18,14 @@ def find(env: Mapping[str, str]) -> str | None:
     return next((os.path.abspath(path) for path in found if path), None)
 
 
-@functools.cache
-def version(program: str) -> str:
-    # os.environ, unlike the C environment, has none of what an MPI_Init in this process added.
+def version(program: str, env: Mapping[str, str] = os.environ) -> str:
+    """What it prints for ``--version``. A job's thread must pass ``env``: pytest keeps changing ``os.environ``."""
+    if program in _versions:
+        return _versions[program]
     try:
         done = subprocess.run(
             [program, "--version"],
-            env=os.environ,
+            env=env,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",
@@ -32,7 +33,8 @@ def version(program: str) -> str:
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise InputError(f"{program} --version failed: {error}") from None
-    return done.stdout + done.stderr
+    _versions[program] = done.stdout + done.stderr
+    return _versions[program]
 
 
 def is_open_mpi(text: str) -> bool:
@@ -66,7 +68,7 @@ class Mpirun(Launcher):
 
     def describe(self, env: Mapping[str, str]) -> str:
         program = self._program(env)
-        first_words = " ".join(version(program).split()[:6])
+        first_words = " ".join(version(program, env).split()[:6])
         return f"{program}: {first_words.partition(' Report')[0]}"
 
     def _program(self, env: Mapping[str, str]) -> str:
@@ -80,9 +82,10 @@ class Mpirun(Launcher):
             return []
         program = self._program(env)
         options = []
-        if is_open_mpi(version(program)):
+        said = version(program, env)
+        if is_open_mpi(said):
             options = _open_mpi_options(layout)
-        elif "HYDRA" in version(program) or "Intel" in version(program):
+        elif "HYDRA" in said or "Intel" in said:
             options = _hydra_options(layout)
         return [program, *options, "-n", str(layout.ranks), *rank]
 

@@ -259,6 +259,8 @@ class _Generator:
         set_up = "pass" if "autouse" in options else self.pick(SET_UPS)
         breaks = "probe.break_own()" if scope == "function" else f"probe.break_shared({name!r})"
         teardown = breaks if self.chance(self.harm) else "pass"
+        if "params" in options and scope != "function":
+            teardown = "pass"  # it would fail the set-up of whichever test follows, and xdist changes which that is
         count = f"probe.ran({name!r})" if counted else "pass"
         self.fixtures.append(name)
         return f"@pytest.fixture(scope={scope!r}{options})\ndef {name}():\n" + _block(count, set_up, "yield", teardown)

@@ -38,6 +38,12 @@ def project(pytester, monkeypatch):
 
 
 @pytest.fixture
+def ini_file(project):
+    """Make the project's folder pytest's root."""
+    project.write("pytest.ini", "[pytest]")
+
+
+@pytest.fixture
 def real_machine(project):
     """Let the project see this machine's own GPUs."""
     project.setenv("ORTROCM_SYSROOT", "/")

@@ -9,8 +9,8 @@ from pathlib import Path
 from pytest_ortrocm.engine.job import Admitted
 from pytest_ortrocm.engine.settings import Settings
 from pytest_ortrocm.errors import InputError
+from pytest_ortrocm.launch.environment import activated
 from pytest_ortrocm.launch.launchers import LAUNCHERS
-from pytest_ortrocm.launch.site import activated
 from pytest_ortrocm.schedule.supply import Placement, Skip
 from pytest_ortrocm.spec import fields
 from pytest_ortrocm.spec.archive import addressed

@@ -10,7 +10,7 @@ from pytest_ortrocm.engine.admission import admit
 from pytest_ortrocm.engine.engine import Engine
 from pytest_ortrocm.engine.job import Job
 from pytest_ortrocm.engine.settings import Settings
-from pytest_ortrocm.launch.site import outer_launcher
+from pytest_ortrocm.launch.environment import outer_launcher
 from pytest_ortrocm.model.result import Result
 from pytest_ortrocm.schedule.supply import Skip
 from pytest_ortrocm.spec.suite import Suite

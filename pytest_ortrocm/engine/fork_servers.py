@@ -18,10 +18,10 @@ from pytest_ortrocm.engine.settings import Settings
 from pytest_ortrocm.engine.step import Limit, await_exit
 from pytest_ortrocm.helpers.program import search_folder
 from pytest_ortrocm.helpers.sources import Signature, first_change
+from pytest_ortrocm.launch.environment import confined, temp_base
 from pytest_ortrocm.launch.fork_server import ForkServer, ForkServerUnfit
 from pytest_ortrocm.launch.launch import Launch, LaunchSpec
 from pytest_ortrocm.launch.launchers import LAUNCHERS
-from pytest_ortrocm.launch.site import confined, temp_base
 from pytest_ortrocm.protocol.orders import Preload, Program
 from pytest_ortrocm.protocol.warmth import KeptServer, TrackedPreload, TrackedPreloaded
 from pytest_ortrocm.spec.suite import MASKS

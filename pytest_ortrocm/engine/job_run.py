@@ -14,7 +14,6 @@ from pytest_ortrocm.clock import CLOCK
 from pytest_ortrocm.devices.gpu import Gpu
 from pytest_ortrocm.engine import events
 from pytest_ortrocm.engine.admission import check_paths
-from pytest_ortrocm.engine.environment import launch_environment
 from pytest_ortrocm.engine.failure_limit import FailureLimit
 from pytest_ortrocm.engine.fork_servers import ForkServers
 from pytest_ortrocm.engine.health import GpuHealth
@@ -25,6 +24,7 @@ from pytest_ortrocm.engine.observer import LaunchObserver
 from pytest_ortrocm.engine.settings import Settings
 from pytest_ortrocm.engine.step import NO_LIMIT, Limit
 from pytest_ortrocm.engine.turns import Turn
+from pytest_ortrocm.engine.variables import launch_environment
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.launch.fork_server import ForkServerUnfit
 from pytest_ortrocm.launch.host_trouble import host_trouble

@@ -36,6 +36,8 @@ _READ_AT_LOAD = (
 )
 # torch reads these when it first needs them, and its test harness sets them for many tests.
 _READ_LATER = ("TORCH_NCCL_", "TORCH_SHOW_CPP_STACKTRACES")
+# Importing readline, as pytest does, sets these from C. Libraries read them only to wrap their text.
+_SET_BY_READLINE = ("COLUMNS", "LINES")
 _PRIVILEGES = ("Uid", "Gid", "Groups", "CapEff", "CapBnd", "NoNewPrivs", "Seccomp")
 _RECHECK = 0.02  # seconds between looks for a real child's exit, or for another thread having waited first
 
@@ -145,6 +147,8 @@ class ChildRequests:
     def _check_environment(self, environment: dict[str, str]) -> None:
         use = self._preloaded.environment_use
         for name in changed_names(self._first_environment, environment):
+            if name in _SET_BY_READLINE and name not in os.environ:
+                continue
             module = use.reader_of(name) or use.written.get(name)
             if module:
                 raise StartCold(f"the parent changed {name}, which {module} uses when it is imported")

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 
 from pytest_ortrocm.devices.gpu import Gpu
 from pytest_ortrocm.devices.masks import narrowed
+from pytest_ortrocm.launch.environment import confined
 from pytest_ortrocm.launch.fork_server import boot_command
 from pytest_ortrocm.launch.launchers import LAUNCHERS
 from pytest_ortrocm.launch.launchers.base import Layout
 from pytest_ortrocm.launch.ports import Port
-from pytest_ortrocm.launch.site import confined
 from pytest_ortrocm.protocol.orders import KeeperOrders, LaunchPlan, Placed, RankSetup
 
 _MIOPEN_LOCKS = "miopen-lockfiles"

@@ -19,12 +19,12 @@ from typing import Protocol
 from pytest_ortrocm.clock import CLOCK
 from pytest_ortrocm.devices.gpu import Gpu
 from pytest_ortrocm.launch import logs
+from pytest_ortrocm.launch.environment import temp_base
 from pytest_ortrocm.launch.fork_server import ForkServer
 from pytest_ortrocm.launch.host_trouble import host_trouble
 from pytest_ortrocm.launch.keeper_orders import keeper_orders, reserve_ports
 from pytest_ortrocm.launch.launchers import LAUNCHERS
 from pytest_ortrocm.launch.launchers.base import Layout
-from pytest_ortrocm.launch.site import temp_base
 from pytest_ortrocm.model.result import LaunchRecord, Problem
 from pytest_ortrocm.protocol import channel, events
 from pytest_ortrocm.protocol.message import Message

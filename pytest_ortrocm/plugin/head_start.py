@@ -10,14 +10,14 @@ from importlib import import_module
 import pytest
 
 from pytest_ortrocm.engine import admission
-from pytest_ortrocm.engine.environment import launch_environment
 from pytest_ortrocm.engine.fork_servers import FOR_PYTEST, STOCK, Recipe
 from pytest_ortrocm.engine.job import Job
 from pytest_ortrocm.engine.settings import Settings
+from pytest_ortrocm.engine.variables import launch_environment
 from pytest_ortrocm.internals import of_plugins, of_xdist
+from pytest_ortrocm.launch.environment import outer_launcher
 from pytest_ortrocm.launch.fork_server import ForkServerUnfit
 from pytest_ortrocm.launch.launchers import LAUNCHERS
-from pytest_ortrocm.launch.site import outer_launcher
 from pytest_ortrocm.plugin.context import Context
 from pytest_ortrocm.plugin.planning import imports_from
 from pytest_ortrocm.plugin.requirements import Requirements

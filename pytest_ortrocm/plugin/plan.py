@@ -8,9 +8,9 @@ from pytest_ortrocm.engine.job import Admitted
 from pytest_ortrocm.engine.kinds import kind_of
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.internals.of_pytest import held_back_by_marks
+from pytest_ortrocm.launch.environment import activated
 from pytest_ortrocm.launch.launchers import LAUNCHERS
 from pytest_ortrocm.launch.launchers.base import Layout
-from pytest_ortrocm.launch.site import activated
 from pytest_ortrocm.model.result import Result
 from pytest_ortrocm.plugin.context import Context
 from pytest_ortrocm.plugin.entries import Entry

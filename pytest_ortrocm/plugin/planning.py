@@ -16,7 +16,7 @@ from pytest_ortrocm.engine.job import Admitted, Job
 from pytest_ortrocm.engine.selection import Selection
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.internals import of_plugins
-from pytest_ortrocm.launch.site import outer_launcher
+from pytest_ortrocm.launch.environment import outer_launcher
 from pytest_ortrocm.model.result import Problem, Result
 from pytest_ortrocm.plugin.command_line import CommandLine
 from pytest_ortrocm.plugin.context import Context

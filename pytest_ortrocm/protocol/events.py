@@ -45,10 +45,6 @@ class ProcessesStuck(Message):
     processes: list[str]
 
 
-class KeeperFinished(Message):
-    """Every process of the launch is gone."""
-
-
 # From a supervisor.
 
 

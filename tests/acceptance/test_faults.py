@@ -6,8 +6,8 @@ from itertools import product
 import pytest
 from harness import LAUNCHERS, alive, need_launcher, need_modules
 
+from pytest_ortrocm.launch.environment import activated
 from pytest_ortrocm.launch.launchers import mpirun
-from pytest_ortrocm.launch.site import activated
 
 PRELOAD = {"direct": ["json"], "mpirun": ["json"], "deepspeed": ["deepspeed"], "torchrun": ["torch.distributed.run"]}
 

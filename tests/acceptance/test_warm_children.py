@@ -10,6 +10,7 @@ import atexit, os, signal
 IMPORTED_BY = os.getpid()
 SETTING = os.environ.get("SETTING")
 OPTIONS = {name: value for name, value in os.environ.items() if name.startswith("LIBRARY_")}
+WIDTH = os.environ.get("COLUMNS")
 COPY = os.environ.copy()
 ROWS = open(os.path.join(os.path.dirname(__file__), "rows.txt"), "rb", buffering=0)
 signal.signal(signal.SIGUSR1, signal.default_int_handler)
@@ -273,12 +274,14 @@ if __name__ == "__main__":
     multiprocessing.set_executable(sys.executable)
     SERVER.set_forkserver_preload(["json"])
     seen["own preload"] = in_child(look, context=SERVER)
+    os.putenv("COLUMNS", "80")  # as readline does
     seen["restored"] = in_child(look)
     mark("seen", seen)
 """
 
 
-def test_a_child_starts_cold_where_a_fork_would_differ(project):
+def test_a_child_starts_cold_where_a_fork_would_differ(project, monkeypatch):
+    monkeypatch.delenv("COLUMNS")
     prepare(project, CHANGES)
     project.write("other/library.py", "import os\nIMPORTED_BY, SETTING, OPTIONS = os.getpid(), 'other', {}")
     project.write("python", '#!/bin/sh\nSETTING=wrapped exec python "$@"').chmod(0o755)

@@ -132,7 +132,7 @@ class SlurmLaunch(Launch):
             self._placed[event.node] = event
         elif isinstance(event, events.NodeRefused):
             self._refusal = event
-        elif not isinstance(event, events.KeeperFinished):  # the launch is finished when srun is gone
+        else:
             super()._hear_keeper(event)
 
     def command(self, command: bytes) -> None:

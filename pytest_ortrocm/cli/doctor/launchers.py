@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 
 from pytest_ortrocm.cli.doctor.check import Check
 from pytest_ortrocm.errors import InputError
+from pytest_ortrocm.launch.environment import activated
 from pytest_ortrocm.launch.launchers import LAUNCHERS
 from pytest_ortrocm.launch.launchers.base import Launcher
-from pytest_ortrocm.launch.site import activated
 
 
 def with_ranks() -> dict[str, Launcher]:

@@ -13,7 +13,7 @@ from pytest_ortrocm.devices.inventory import Inventory, describe, sysroot
 from pytest_ortrocm.devices.locks import LockFolder
 from pytest_ortrocm.devices.masks import CUDA, HIP
 from pytest_ortrocm.errors import InputError
-from pytest_ortrocm.launch.site import outer_launcher
+from pytest_ortrocm.launch.environment import outer_launcher
 from pytest_ortrocm.schedule.supply import integrated_notes
 from pytest_ortrocm.words import count
 

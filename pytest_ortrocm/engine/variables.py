@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from pytest_ortrocm.engine.job import Job
 from pytest_ortrocm.engine.settings import Settings
-from pytest_ortrocm.launch.site import activated
+from pytest_ortrocm.launch.environment import activated
 from pytest_ortrocm.schedule.memory import Demand
 
 

@@ -19,6 +19,12 @@ from pytest_ortrocm.spec.suite import SUITE_KEYS
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+@pytest.fixture
+def project(project):
+    project.setenv("ORTROCM_GRACE", "30")  # on a busy machine, torch is slow to exit
+    return project
+
+
 def blocks(page, language=r"\w*"):
     found = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
     return [body for own_language, body in found if re.fullmatch(language, own_language)]

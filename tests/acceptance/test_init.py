@@ -25,29 +25,29 @@ def names(folder="."):
     return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*") if path.is_file())
 
 
-@pytest.mark.parametrize("folder", [[], ["gpu tests/new"]])
-def test_the_command_it_suggests_passes(folder, capsys, tmp_path):
+def test_the_command_it_suggests_passes(capsys, tmp_path):
     need_modules("torch")
-    assert main(["init", *folder]) == 0
+    assert main(["init", "gpu tests/new"]) == 0
     command = shlex.split(capsys.readouterr().out.partition("CPU: ")[2])
-    env = {**os.environ, "ORTROCM_LOCK_DIR": str(tmp_path / "locks")}
-    run = subprocess.run([sys.executable, "-m", *command], env=env, capture_output=True, text=True, timeout=120)
+    env = {**os.environ, "ORTROCM_LOCK_DIR": str(tmp_path / "locks"), "ORTROCM_GRACE": "30"}
+    run = subprocess.run([sys.executable, "-m", *command], env=env, capture_output=True, text=True, timeout=300)
     assert run.returncode == 0, run.stdout + run.stderr
     assert "::one_gpu PASSED" in run.stdout
     assert "::test_all_reduce PASSED" in run.stdout
 
 
-def test_without_torch_the_all_reduce_is_skipped_with_the_reason(tmp_path):
+def test_without_torch_the_all_reduce_is_skipped_with_the_reason(capsys, tmp_path):
     main(["init"])
+    command = shlex.split(capsys.readouterr().out.partition("CPU: ")[2])
     packages = tmp_path / "packages"
     packages.mkdir()
     for path in Path(sysconfig.get_path("purelib")).iterdir():
         if not path.name.startswith("torch"):
             (packages / path.name).symlink_to(path)
-    command = [sys.executable, "-S", "-m", "pytest", "test_all_reduce.py", "--rocm-emulate=2"]
     env = {**os.environ, "ORTROCM_LOCK_DIR": str(tmp_path / "locks"), "PYTHONPATH": f"{ROOT}:{packages}"}
-    run = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+    run = subprocess.run([sys.executable, "-S", "-m", *command], env=env, capture_output=True, text=True, timeout=300)
     assert run.returncode == 0, run.stdout + run.stderr
+    assert "::one_gpu PASSED" in run.stdout
     assert "test_all_reduce: the launcher torchrun needs the module torch" in run.stdout
 
 

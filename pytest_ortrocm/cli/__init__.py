@@ -14,7 +14,7 @@ COMMANDS = {
     "plan": "show what pytest would launch or skip, without running anything",
     "watch": "run the tests, and again whenever a file is saved",
     "exec": "run one command on leased GPUs",
-    "init": "write a starter manifest, or the bundled suites, into a project",
+    "init": "write a marked test and a manifest, or the bundled suites, into a project",
     "fetch": "download the test data that manifests name",
     "compare": "check a loss curve or a throughput against its baseline",
     "submit": "run a job on an OpenPAI cluster",

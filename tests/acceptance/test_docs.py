@@ -98,6 +98,8 @@ def test_the_tutorial_goes_as_it_says(project):
     apply_diff(project.path / "train.py", fix)
     assert run_as_shown(project, ci).status == 0
     assert (project.path / "report/report.html").exists()
+    fields = set(re.findall(r'"(\w+)":', (project.path / "report/report.json").read_text()))
+    assert fields - set(re.findall(r"`(\w+)`", (ROOT / "docs/report.md").read_text())) == set()
     [workflow] = blocks(page, "yaml")
     assert f"- run: {ci.splitlines()[0].removeprefix('$ ')}\n" in workflow
 

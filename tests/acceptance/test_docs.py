@@ -42,7 +42,8 @@ def write_examples(project, page):
 def test_the_examples_pass(project, page, passed):
     need_modules("torch", "mpi4py")
     write_examples(project, page)
-    assert f"= {passed} passed in" in project.run("--rocm-emulate=4", "--rocm-strict").out
+    preload = ["-o", "rocm_preload=torch"] if page == "README.md" else []  # or four processes would import it
+    assert f"= {passed} passed in" in project.run("--rocm-emulate=4", "--rocm-strict", *preload).out
 
 
 def options_in(console):

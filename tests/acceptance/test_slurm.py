@@ -118,7 +118,6 @@ def test_what_the_partition_cannot_supply_is_skipped(project, cluster):
     assert "Slurm has no partition 'nope'" in project.run("--rocm-slurm", "--rocm-slurm-args=--partition=nope").out
 
 
-@pytest.mark.xfail(strict=True, reason="launches do not use Slurm.request yet")
 @pytest.mark.parametrize(
     "before", [[], ["salloc", "--nodelist=n2", "--ntasks=4", "--gres=gpu:2,nvme:50"]], ids=["jobs", "steps"]
 )

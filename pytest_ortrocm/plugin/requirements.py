@@ -100,7 +100,9 @@ class Requirements:
         try:
             needs = self._needs_of(marks)
         except InputError as error:
-            raise InputError(f"{item.nodeid}: @pytest.mark.{marker}: {error}") from None
+            hint = "; if this is a marker of the project's own, rename ours with the ini key rocm_marker"
+            message = f"{item.nodeid}: @pytest.mark.{marker}: {error}"
+            raise InputError(message + hint if self._marker_clashes() else message) from None
         if not any(mark.kwargs for mark in marks) and _given_mark not in item.stash:
             self._warn_of_a_clash(item)
         alone = needs.isolate or item.get_closest_marker("forked") is not None
@@ -149,14 +151,18 @@ class Requirements:
         suite = make_suite("", "pytest", (), keys)
         return _Needs(self._suites.setdefault(suite, suite), timeout, isolate)
 
+    def _marker_clashes(self) -> bool:
+        """Whether the project registers our marker's name too, and has not confirmed it."""
+        names = [marker_name(line) for line in self.context.config.getini("markers")]
+        return names.count(self.context.marker) > 1 and not self.context.option("marker")
+
     def _warn_of_a_clash(self, item: pytest.Item) -> None:
         """A bare marker in a project that registers that name itself probably means something else there."""
         if self._has_warned:
             return
         self._has_warned = True
         marker = self.context.marker
-        lines = [line for line in self.context.config.getini("markers") if marker_name(line) == marker]
-        if len(lines) > 1 and not self.context.option("marker"):
+        if self._marker_clashes():
             self.context.warn(
                 f"this project registers a marker {marker!r} of its own, but pytest-ortrocm takes that marker to mean "
                 f"'run on a leased GPU', as on {item.nodeid}. Give ours another name with the ini key rocm_marker "

@@ -15,6 +15,8 @@ class FoldedSupply(LocalSupply):
     pretended: int = 1
 
     def header(self) -> list[str]:
+        if not self.pool:
+            return super().header()
         return [*super().header(), f"{count(self.pretended)} folded onto {len(self.pool)}"]
 
     def _place(self, suite: Suite, one_model: bool, one_arch: bool) -> Placement:

@@ -1,5 +1,6 @@
 """``--rocm-fold`` on a pretend sysfs. ``test_real_gpu.py`` has it over real NCCL."""
 
+import re
 import xml.etree.ElementTree as ET
 
 import pytest
@@ -66,3 +67,10 @@ def test_folding_refuses_emulated_gpus(project):
     run = project.run("--rocm-fold=4", "--rocm-emulate=1")
     assert run.status == pytest.ExitCode.USAGE_ERROR
     assert "--rocm-fold needs real GPUs" in run.out
+
+
+def test_without_a_gpu_nothing_is_said_to_be_folded(project):
+    project.manifest(it={"command": ["true"], "gpus": 2, "launcher": "mpirun"})
+    run = project.run("--rocm-fold=2")
+    assert run.outcomes == {"it": "skipped"}
+    assert not re.search("was folded|folded onto", run.out)

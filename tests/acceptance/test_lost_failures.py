@@ -122,3 +122,9 @@ def test_a_projects_own_rocm_marker_is_named_and_can_be_kept(project, where):
     project.write("test_ours.py", "import pytest\n@pytest.mark.lease(gpus=1)\ndef test_b(): pass")
     run = project.run("-o", "rocm_marker=lease", "--strict-markers")
     assert (run.outcomes, "another name" in run.out) == ({"test_a": "failed", "test_b": "skipped"}, False)
+
+
+def test_a_projects_own_rocm_marker_with_arguments_points_to_the_way_out(project):
+    project.write("pytest.ini", "[pytest]\nmarkers = rocm(version): needs that ROCm")
+    project.write("test_it.py", "import pytest\n@pytest.mark.rocm('6.0')\ndef test_it(): pass")
+    assert "rename ours with the ini key rocm_marker" in project.run().out

@@ -1,7 +1,12 @@
-"""Warm children on a real GPU. These run wherever there is one that torch can use, and need it to be idle."""
+"""Warm children, adoption and ``ortrocm watch`` on a real GPU."""
 
-from harness import need_modules
-from real_gpu import needs_real_gpu
+import sys
+from contextlib import closing
+
+from harness import need_modules, wait_for
+from real_gpu import MACHINE, needs_real_gpu
+
+from pytest_ortrocm.devices.state import GpuMonitor
 
 pytestmark = needs_real_gpu
 
@@ -82,3 +87,39 @@ def test_warm_children_use_the_gpu(project):
 def test_the_children_of_pytorchs_harness_use_the_gpu(project):
     need_modules("expecttest")
     assert outcomes(project, HARNESS, "torch.testing._internal.common_distributed") == ["passed"]
+
+
+def test_pytorchs_harness_is_adopted(project):
+    need_modules("expecttest")
+    too_wide = f"""
+    @common_distributed.skip_if_lt_x_gpu({len(MACHINE.visible) + 1})
+    def test_too_wide(self): assert False
+"""
+    project.write("library.py", "IMPORTED_BY = None")
+    project.write("test_it.py", "import os, torch, library" + HARNESS + too_wide)
+    run = project.run("--rocm-adopt=pytorch", "--rocm-report=r", "-v")
+    assert run.outcomes == {"test_all_reduce": "passed", "test_too_wide": "skipped"}
+    assert [(len(launch["devices"]), launch["warm"]) for launch in project.launches()] == [(1, True)]
+    assert "started a child cold" not in run.out
+
+
+WATCHED = """
+import pytest, torch
+def test_plain(): assert torch.ones({number}, device="cuda").sum() == {number}
+@pytest.mark.rocm(gpus=1)
+def test_marked(device): assert torch.ones({number}, device=device).is_cuda
+"""
+
+
+def test_watch_uses_the_gpu_in_each_run_and_holds_none_between_them(project):
+    project.write("pytest.ini", "[pytest]\nrocm_preload = torch")
+    project.write("test_it.py", WATCHED.format(number=1))
+    watch = project.spawn(sys.executable, "-m", "pytest_ortrocm", "watch")
+    with closing(GpuMonitor(MACHINE, {})) as monitor:
+        for runs in (1, 2, 3):
+            wait_for(lambda runs=runs: watch.out.count("waiting for a file") == runs)
+            assert watch.out.count("2 passed") == runs
+            wait_for(lambda: not any(map(monitor.holders, MACHINE.visible)), "the GPUs to be free", 15)
+            project.write("test_it.py", WATCHED.format(number=runs + 1))
+    watch.process.terminate()
+    assert "ran cold" not in watch.finish().out

@@ -257,7 +257,8 @@ def test_the_launchers_exit_code_is_needed_but_not_enough(project, body, message
 
 def test_deepspeed_exiting_with_0_after_its_second_stage_was_killed_is_no_pass(project):
     need_modules("deepspeed")
-    project.code("it.py", "import psutil\npsutil.Process().parent().parent().kill()\nforever()")
+    second_stage = "next(p for p in psutil.Process().parents() if 'deepspeed.launcher.launch' in p.cmdline())"
+    project.code("it.py", f"import psutil\n{second_stage}.kill()\nforever()")
     project.manifest(it={"script": "it.py", "launcher": "deepspeed", "gpus": 1})
     run = project.run("--rocm-emulate=1")
     assert run.message("it") == "the launcher deepspeed exited with code 0, but rank 0 never finished"

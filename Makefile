@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run nightly test test-oldest test-recent bench lint setup setup-hip
+.PHONY: run nightly test test-slow test-oldest test-recent bench lint setup setup-hip
 
 run:
 	@$(PYTHON) -m scripts.run_suites -m "not nightly" $(ARGS)
@@ -12,7 +12,11 @@ nightly:
 
 test:
 	@$(PYTHON) -m scripts.setup_venv test
-	$(BIN)/python -m pytest -n 4 --dist loadgroup tests $(ARGS)
+	$(BIN)/python -m pytest -n 4 --dist loadgroup -m "not slow" tests $(ARGS)
+
+test-slow:
+	@$(PYTHON) -m scripts.setup_venv test
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -m slow tests $(ARGS)
 
 test-oldest: export PYTHONPATH := $(CURDIR)/.venv/oldest-pytest
 test-oldest:

@@ -17,7 +17,7 @@ class Amdgpu(Driver):
     def __init__(self, root: Path, gpus: Sequence[Gpu]) -> None:
         self._root = root
         self._resets = ResetCounter(root / "dev/kfd")
-        self._in_sysfs = {gpu.render_minor for gpu in gpus if self._folder(gpu).is_dir()}
+        self._signs_of_life = {gpu.render_minor: self._present_paths(gpu) for gpu in gpus}
         devices_on_card = Counter(_card(gpu) for gpu in gpus if gpu.pci)
         # The memory files count a whole card, so on a partition they would show its neighbours' work. On an
         # integrated GPU they count a small reserved area, which the display fills and computing does not depend on.
@@ -35,7 +35,7 @@ class Amdgpu(Driver):
             used=self.memory_used(gpu),
             total=self._memory(gpu, "mem_info_vram_total"),
             ecc_errors=self._ecc_errors(gpu),
-            lost=self._is_gone(gpu),
+            lost=any(map(_is_missing, self._signs_of_life[gpu.render_minor])),
             resets=None if gpu.kfd_id is None else self._resets.count(gpu.kfd_id),
         )
 
@@ -61,11 +61,10 @@ class Amdgpu(Driver):
             return None
         return read_number(self._folder(gpu) / name)
 
-    def _is_gone(self, gpu: Gpu) -> bool:
-        if _is_missing(self._root / f"dev/dri/renderD{gpu.render_minor}"):
-            return True
-        # A container keeps its copy of the device file, but sysfs follows the kernel.
-        return gpu.render_minor in self._in_sysfs and _is_missing(self._folder(gpu))
+    def _present_paths(self, gpu: Gpu) -> list[Path]:
+        """A container keeps its copy of the device file, but sysfs follows the kernel. So both are watched."""
+        paths = [self._root / f"dev/dri/renderD{gpu.render_minor}", self._folder(gpu)]
+        return [path for path in paths if not _is_missing(path)]
 
     def _ecc_errors(self, gpu: Gpu) -> int | None:
         """The sum over the hardware's blocks. A partial sum would look like new errors at the next full reading."""

@@ -21,6 +21,7 @@ def harness():
     need_modules("torch", "expecttest")
 
 
+@pytest.mark.slow
 def test_both_classes_run_once_on_a_lease_of_their_world_size(project):
     tests = """
 def note(name, rank):

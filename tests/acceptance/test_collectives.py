@@ -259,6 +259,7 @@ def test_spawn(tmp_path, how):
 """
 
 
+@pytest.mark.slow
 def test_ranks_that_a_test_starts_itself_are_covered(project):
     need_modules("torch")
     project.code("test_it.py", SPAWNS)

@@ -183,7 +183,9 @@ def test_children_take_turns_and_one_that_dies_gives_the_terminal_back(project, 
     assert terminal.finish(started).status == 0
 
 
-@pytest.mark.parametrize(("launcher", "cold"), [("torchrun", ["--rocm-cold"]), ("deepspeed", [])])
+@pytest.mark.parametrize(
+    ("launcher", "cold"), [pytest.param("torchrun", ["--rocm-cold"], marks=pytest.mark.slow), ("deepspeed", [])]
+)
 def test_torchs_breakpoint_prompts_while_the_others_wait(project, terminal, launcher, cold):
     need_modules("torch")
     need_launcher(launcher)

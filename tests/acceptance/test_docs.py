@@ -68,6 +68,7 @@ def apply_diff(path, diff):
 
 
 @pytest.mark.recent_torch
+@pytest.mark.slow
 def test_the_tutorial_goes_as_it_says(project):
     need_modules("torch")
     page = "docs/tutorial.md"

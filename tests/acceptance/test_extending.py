@@ -27,4 +27,4 @@ def test_a_launcher_is_one_file_and_one_line(project):
     )
     assert project.run("--rocm-emulate=3").outcomes == {"test_it": "passed"}
     assert [project.marked(rank) for rank in range(3)] == [3] * 3
-    assert "xargs" in project.cli("doctor", "--emulate=3").out
+    assert project.cli("exec", "--emulate=1", "--launcher=xargs", "--", "true").status == 0

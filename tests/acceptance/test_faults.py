@@ -51,7 +51,12 @@ def test_last():
 """
 
 
-under_every_launcher = pytest.mark.parametrize(("launcher", "warmth"), list(product(LAUNCHERS, ["cold", "warm"])))
+# These import torch in the launcher, and again for every fresh launch.
+SLOW = {("deepspeed", "cold"): pytest.mark.slow, ("torchrun", "cold"): pytest.mark.slow}
+under_every_launcher = pytest.mark.parametrize(
+    ("launcher", "warmth"),
+    [pytest.param(*way, marks=SLOW.get(way, ())) for way in product(LAUNCHERS, ["cold", "warm"])],
+)
 
 
 def run_under(project, launcher, warmth, gpus, **suites):

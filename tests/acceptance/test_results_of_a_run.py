@@ -56,7 +56,7 @@ def test_github_gets_our_commands_and_none_from_a_rank(project):
     project.setenv("GITHUB_WORKSPACE", str(project.path))
     project.setenv("GITHUB_STEP_SUMMARY", str(summary))
     project.write("loud.py", "print('::add-mask::a\\n##[group]b')\nraise SystemExit(1)\n")
-    project.manifest(loud={"script": "loud.py"}, big={"script": "loud.py", "gpus": 8})
+    project.manifest(loud={"script": "loud.py"}, big={"script": "loud.py", "gpus": 8, "launcher": "mpirun"})
 
     def commands(*options):
         return re.findall(r"^\s*::[a-z-]+|##\[", project.run("--rocm-emulate=1", *options).out, re.M)

@@ -33,7 +33,7 @@ def identify(pid: int, size: int | None, proc: Path = Path("/proc")) -> Holder:
         if os.readlink(proc / "self/ns/pid") != _HOST_PID_NAMESPACE and not _has_gpu_open(folder):
             return Holder(pid, size)
         name = (folder / "comm").read_text(errors="replace")
-        return Holder(pid, size, _user_name(folder.stat().st_uid), "".join(filter(str.isprintable, name)))
+        return Holder(pid, size, user_name(folder.stat().st_uid), "".join(filter(str.isprintable, name)))
     except OSError:
         return Holder(pid, size)
 
@@ -46,7 +46,7 @@ def _has_gpu_open(process: Path) -> bool:
     return False
 
 
-def _user_name(uid: int) -> str:
+def user_name(uid: int) -> str:
     try:
         return pwd.getpwuid(uid).pw_name
     except KeyError:

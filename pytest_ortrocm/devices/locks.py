@@ -29,11 +29,11 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from pytest_ortrocm.devices.holders import user_name
 from pytest_ortrocm.errors import InputError
 
-with suppress(ImportError):  # Windows lacks them, and finds no GPU to lock
+with suppress(ImportError):  # Windows lacks it, and finds no GPU to lock
     import fcntl
-    import pwd
 
 DEFAULT_FOLDER = "/tmp/ortrocm-locks"
 VERSION = 1
@@ -259,7 +259,7 @@ class LockFolder:
             if facts["waiting"] and time.time() - status.st_mtime > WAITER_SILENCE:
                 return None
             label = "".join(filter(str.isprintable, str(facts["label"])[:200]))
-            owner = f"{label} (user {_user(status.st_uid)}, pid {int(facts['pid'])})"
+            owner = f"{label} (user {user_name(status.st_uid)}, pid {int(facts['pid'])})"
             keys = frozenset(map(str, facts["keys"]))
             capacity = {str(key): int(size) for key, size in dict(facts.get("capacity", {})).items()}
             budget = max(0, int(facts.get("budget", 0)))
@@ -276,10 +276,3 @@ def _try_lock(fd: int, mode: int) -> bool:
     except BlockingIOError:
         return False
     return True
-
-
-def _user(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)

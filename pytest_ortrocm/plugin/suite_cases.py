@@ -95,7 +95,10 @@ class CaseLister:
         item.stash[entry_key] = replace(
             suite, item=item, key=case.key, name=case.name, is_gate=is_gate, batch=parent.nodeid, named_cases=[]
         )
+        has_condition = any(mark.name == "skipif" for mark in case.marks)
         for mark in case.marks:
+            if mark.name == "skip" and has_condition:
+                continue  # the ranks decide, because pytest fails a test whose condition raises before it skips it
             self.context.register_marker(mark.name)
             item.add_marker(_for_selecting(mark))
         return item

@@ -1,7 +1,7 @@
 """No failure is lost: to a fork, a session's end, state from an earlier run, or too wide a skip."""
 
 import pytest
-from small_projects import EMULATE, FAILS, MARKED, lines
+from small_projects import EMULATE, FAILS, MARKED, counts, lines
 
 pytestmark = pytest.mark.usefixtures("ini_file")
 
@@ -128,3 +128,10 @@ def test_a_projects_own_rocm_marker_with_arguments_points_to_the_way_out(project
     project.write("pytest.ini", "[pytest]\nmarkers = rocm(version): needs that ROCm")
     project.write("test_it.py", "import pytest\n@pytest.mark.rocm('6.0')\ndef test_it(): pass")
     assert "rename ours with the ini key rocm_marker" in project.run().out
+
+
+def test_a_skip_mark_does_not_hide_a_cases_broken_condition(project):
+    marks = "@pytest.mark.skip\n@pytest.mark.skipif('no_such_name')"
+    project.write("cases.py", f"import pytest\n{marks}\ndef test_it(): pass")
+    project.manifest(it={"pytest": "cases.py"})
+    assert counts(project.run("--rocm-cases")) == "1 error"

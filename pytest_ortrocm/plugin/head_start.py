@@ -19,6 +19,7 @@ from pytest_ortrocm.launch.environment import outer_launcher
 from pytest_ortrocm.launch.fork_server import ForkServerUnfit
 from pytest_ortrocm.launch.launchers import LAUNCHERS
 from pytest_ortrocm.plugin.context import Context
+from pytest_ortrocm.plugin.options import ini_preload
 from pytest_ortrocm.plugin.planning import imports_from
 from pytest_ortrocm.plugin.requirements import Requirements
 from pytest_ortrocm.protocol.orders import RunOptions
@@ -26,10 +27,6 @@ from pytest_ortrocm.schedule.memory import demand_of
 from pytest_ortrocm.schedule.supply import Skip
 from pytest_ortrocm.spec.search import is_manifest
 from pytest_ortrocm.spec.suite import Suite
-
-
-def ini_preload(config: pytest.Config) -> list[str]:
-    return " ".join(config.getini("rocm_preload")).replace(",", " ").split()
 
 
 def begin(context: Context, requirements: Requirements) -> None:

@@ -117,6 +117,10 @@ def given(config: pytest.Config, name: str) -> Any:
     return config.getoption(f"rocm_{name}", None)
 
 
+def ini_preload(config: pytest.Config) -> list[str]:
+    return " ".join(config.getini("rocm_preload")).replace(",", " ").split()
+
+
 def any_given(config: pytest.Config) -> bool:
     return any(given(config, name) is not None or _ini(config, name) for name in OPTIONS)
 

@@ -13,6 +13,7 @@ from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.plugin.adopt.machine import widest_lease_key
 from pytest_ortrocm.plugin.context import Context, marker_name
 from pytest_ortrocm.plugin.entries import Entry, entry_key
+from pytest_ortrocm.plugin.options import ini_preload
 from pytest_ortrocm.rank.identity import key_of
 from pytest_ortrocm.rank.marks import our_marks
 from pytest_ortrocm.schedule.supply import Skip, Supply
@@ -38,7 +39,7 @@ class Requirements:
         self.context = context
         config = context.config
         with fields.at(f"{config.inipath or '-o'}: rocm_preload"):
-            names = " ".join(config.getini("rocm_preload")).replace(",", " ").split()
+            names = ini_preload(config)
             self._preload = fields.list_of(module_name)(names)
         self._needs: dict[Hashable, _Needs] = {}  # by the marks' arguments, which thousands of tests may share
         self._suites: dict[Suite, Suite] = {}

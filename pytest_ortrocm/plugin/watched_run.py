@@ -21,7 +21,7 @@ from pytest_ortrocm.helpers.preload import Preloaded, answer_preload
 from pytest_ortrocm.internals.default_plugins import import_default_plugins
 from pytest_ortrocm.plugin import assembly, options  # noqa: F401 - every run needs the assembly
 from pytest_ortrocm.plugin.entries import entry_key
-from pytest_ortrocm.plugin.head_start import ini_preload
+from pytest_ortrocm.plugin.options import ini_preload
 from pytest_ortrocm.protocol import channel, warmth
 
 _TRIAL_LIMIT = 45

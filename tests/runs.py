@@ -1,8 +1,12 @@
 """Descriptions of runs, as the plugin hands them to the report and to the CI summary."""
 
+import json
 from dataclasses import asdict
 
+import pytest
+
 from pytest_ortrocm.model.result import Case, Problem
+from pytest_ortrocm.report.document import write_report
 
 T0 = 1_700_000_000.0
 GIB = 2**30
@@ -52,3 +56,8 @@ def run_of(*items, machine=None, **fields):
         "items": list(items),
         **fields,
     }
+
+
+def write(folder, *items, environ=None, **fields):
+    write_report(folder, run_of(*items, **fields), environ or {})
+    return json.loads((folder / "report.json").read_text(), parse_constant=pytest.fail)

@@ -6,17 +6,10 @@ import shlex
 
 import chromium
 import pytest
-from runs import GIB, case, curve, item, launch, problem, run_of
-
-from pytest_ortrocm.report.document import write_report
+from runs import GIB, case, curve, item, launch, problem, run_of, write
 
 OTHER_FAILURE = {"id": "test_a.py::test_plain", "message": "assert 1 == 2", "detail": "trace", "repeat": "pytest it"}
 IN_VIEW = "e.checkVisibility() && e.getBoundingClientRect().top >= 0 && e.getBoundingClientRect().top < innerHeight"
-
-
-def write(folder, *items, environ=None, **fields):
-    write_report(folder, run_of(*items, **fields), environ or {})
-    return json.loads((folder / "report.json").read_text(), parse_constant=pytest.fail)
 
 
 @pytest.fixture

@@ -8,18 +8,13 @@ import re
 from pathlib import Path
 
 import pytest
-from runs import T0, case, curve, item, launch, problem, run_of
+from runs import T0, case, curve, item, launch, problem, run_of, write
 
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.report import logcopy
 from pytest_ortrocm.report.document import write_report
 
 SECRET = "s3cr3t-Value/42"
-
-
-def write(folder, *items, environ=None, **fields):
-    write_report(folder, run_of(*items, **fields), environ or {})
-    return json.loads((folder / "report.json").read_text(), parse_constant=pytest.fail)
 
 
 @pytest.fixture

@@ -250,7 +250,8 @@ def test_scripts_need_only_the_standard_library():
     [
         ("run", 'scripts.run_suites -m "not nightly"'),
         ("nightly", "scripts.run_suites -m nightly"),
-        ("test", "loadgroup tests"),
+        ("test", '-m "not slow" tests'),
+        ("test-slow", "-m slow tests"),
         ("test-oldest", "-m oldest_pytest tests/acceptance"),
         ("test-recent", "-m recent_torch tests"),
         ("bench", "-m benchmarks"),

@@ -33,8 +33,11 @@ if gpus:
     torch.cuda.set_device(device)
 dist.init_process_group("nccl" if gpus == 2 else "gloo")
 
+# It outlives the group: torch can deadlock if one of gloo's threads frees a tensor while the group is destroyed.
+total = torch.zeros(1, device=device)
+
 def reduce():
-    total = torch.tensor([dist.get_rank() + 1.0], device=device)
+    total.fill_(dist.get_rank() + 1)
     dist.all_reduce(total)
     assert total.item() == 3, f"1 + 2 gave {total.item()}"
 

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -53,6 +54,21 @@ def run_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool:
 def tear_down_for(session: pytest.Session, nextitem: pytest.Item | None) -> None:
     """End the fixtures of earlier tests that the next item does not share."""
     _get(_get(session, "_setupstate"), "teardown_exact")(nextitem)
+
+
+def finalizers_of(node: pytest.Item | pytest.Collector) -> list[Callable[[], object]]:
+    """What will run when the node is torn down, to change in place."""
+    stack = _get(_get(node.session, "_setupstate"), "stack")
+    finalizers: list[Callable[[], object]] = stack[node][0] if node in stack else []
+    return finalizers
+
+
+def stand_in_callspec(parameters: dict[str, object], parameters_id: str) -> SimpleNamespace:
+    """What hooks read as ``item.callspec``. Its parameters have no scope, so pytest reorders no item by them."""
+    callspec = SimpleNamespace(params=parameters, id=parameters_id, getparam=parameters.get, marks=[])
+    callspec.indices = dict.fromkeys(parameters, 0)
+    callspec._arg2scope = dict.fromkeys(parameters)
+    return callspec
 
 
 def applies_skip_marks(hook: HookImpl) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import pytest
 
 from pytest_ortrocm.internals.of_plugins import mark_as_repeated_in_ranks
+from pytest_ortrocm.internals.of_pytest import stand_in_callspec
 from pytest_ortrocm.protocol.events import FoundCase
 
 
@@ -58,7 +59,11 @@ class SuiteItem(ManifestItem):
 class CaseItem(ManifestItem):
     """One case of a suite, under --rocm-cases."""
 
-    listed: FoundCase
+    def __init__(self, *, listed: FoundCase, **options: Any) -> None:
+        super().__init__(**options)
+        self.listed = listed
+        if listed.parameters:
+            self.callspec = stand_in_callspec(listed.parameters, self.name.partition("[")[2].removesuffix("]"))
 
 
 class _Collects:

@@ -25,7 +25,10 @@ def show_plan(context: Context, planner: Planner) -> None:
     writer = context.config.get_terminal_writer()
     for entry in context.entries.values():
         writer.write(f"{context.typed_id(entry.item.nodeid)}: ", bold=True)
-        writer.line("\n    ".join(map(context.secrets.safe, _describe(context, planner, entry))))
+        for number, line in enumerate(_describe(context, planner, entry)):
+            writer.write("    " if number else "")
+            writer.write(context.secrets.safe(line))
+            writer.line()  # apart from the text, which pytest escapes as a whole if the locale cannot encode it
     if not context.entries:
         writer.line("No suite or marked test is selected.")
 

@@ -90,8 +90,7 @@ class CaseLister:
         # From pytest 9.2, an id made from a name that holds :: or [ differs from the one that --lf reads back.
         nodeid = f"{parent.nodeid}::{name}"
         line = getattr(suite.item, "line", 0)
-        item = CaseItem.from_parent(parent, name=name, nodeid=nodeid, kind=suite.suite.kind, line=line)
-        item.listed = case
+        item = CaseItem.from_parent(parent, name=name, nodeid=nodeid, kind=suite.suite.kind, line=line, listed=case)
         item.stash[entry_key] = replace(
             suite, item=item, key=case.key, name=case.name, is_gate=is_gate, batch=parent.nodeid, named_cases=[]
         )

@@ -128,6 +128,7 @@ class FoundCase(Message):
     marked: bool = False  # it has our marker
     partial_skips: bool = False
     marks: tuple[Mark, ...] = ()
+    parameters: dict[str, object] | None = None  # those that are plain data
     verdict: Verdict | None = None  # for a file or class that failed to collect, or skipped itself
 
 

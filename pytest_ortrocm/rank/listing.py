@@ -62,6 +62,8 @@ class Listing:
         found.partial_skips = bool(merged_arguments(item, self._plan.marker).get("partial_skips"))
         if self._plan.list_marks:
             found.marks = tuple(map(_plain_mark, item.iter_markers()))
+            parameters = item.callspec.params if hasattr(item, "callspec") else {}
+            found.parameters = {name: value for name, value in parameters.items() if _is_plain(value)}
         return found
 
     def _name(self, node: Node) -> str:

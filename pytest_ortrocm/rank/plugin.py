@@ -19,6 +19,7 @@ from pytest_ortrocm.rank import options
 from pytest_ortrocm.rank.cases import Cases
 from pytest_ortrocm.rank.listing import Listing
 from pytest_ortrocm.rank.seeds import Seeds
+from pytest_ortrocm.rank.wide_teardown import WideTeardown
 
 pytest_plugins = ["pytest_ortrocm.rank.fixtures"]
 
@@ -89,6 +90,7 @@ class Session:
         """Registered last, so that its wrapper of ``pytest_sessionfinish`` encloses those of the conftests."""
         plugins = session.config.pluginmanager
         plugins.register(_ExitStatus(self.rank, self.cases))
+        plugins.register(WideTeardown(session, is_whole_run=bool(self.plan.base)))
 
     @pytest.hookimpl(trylast=True)
     def pytest_configure(self, config: pytest.Config) -> None:

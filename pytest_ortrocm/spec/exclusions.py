@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pytest_ortrocm.errors import InputError
 from pytest_ortrocm.files import read_text
+from pytest_ortrocm.words import without_colours
 
 DEFAULT_FILE = "excluded-tests.txt"
 
@@ -79,8 +80,9 @@ class Exclusions:
 def read_exclusions(paths: Sequence[Path]) -> Exclusions:
     entries = []
     for path in paths:
+        text = without_colours(read_text(path, fallback="cp1252"))  # ids are often pasted from a CI log
         arch = "*"
-        for number, line in enumerate(read_text(path, fallback="cp1252").split("\n"), 1):
+        for number, line in enumerate(text.split("\n"), 1):
             pattern, *comment = (part.strip() for part in re.split(r"(?:^|\s)#", line.lstrip("\ufeff"), maxsplit=1))
             if pattern.startswith("["):
                 section = re.fullmatch(r"\[\s*([\w*?]+)\s*\]", pattern)

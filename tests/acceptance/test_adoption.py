@@ -249,6 +249,15 @@ def test_serial(): note()
     }
 
 
+def test_mpi_pytest_reads_the_size_of_a_suites_case(project):
+    use(project, "mpi-pytest", "pytest_mpi.plugin", installed=True)
+    project.code("cases.py", MPI_NOTE + "@pytest.mark.parallel([2, 3])\ndef test_sizes(): note_world()")
+    project.manifest(it={"pytest": "cases.py", "launcher": "mpirun", "gpus": 0, "ranks": 2})
+    run = project.run("--rocm-cases", "-m", "parallel[2]")
+    assert "= 1 passed, 1 deselected" in run.out
+    assert ran(project) == {"test_sizes[nprocs=2] gpus=0 world=2": 2}
+
+
 @with_and_without
 def test_pytest_isolate_mpi(project, installed):
     use(project, "pytest-isolate-mpi", "pytest_isolate_mpi._plugin", installed)

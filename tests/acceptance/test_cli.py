@@ -88,6 +88,12 @@ def test_plan_shows_commands_and_reasons_and_runs_nothing(project):
     assert (run.status, "::other" in run.out, (project.path / "a b").exists()) == (0, False, False)
 
 
+def test_plan_keeps_its_lines_where_the_locale_lacks_a_character(project):
+    project.manifest(it={"command": ["echo", "é"]})
+    project.setenv("PYTHONIOENCODING", "ascii")
+    assert "\n    echo '\\xe9'\n    in " in project.cli("plan").out
+
+
 def test_doctor_shows_the_machine_and_gives_each_problem_a_fix(project):
     require(shutil.which("mpirun.mpich"), "MPICH")
     need_modules("mpi4py")

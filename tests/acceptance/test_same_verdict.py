@@ -40,4 +40,4 @@ def test_state_that_tests_and_hooks_share(project):
 @pytest.mark.parametrize("name", corpus.ENDINGS)
 def test_one_thing_decides_the_exit_status(project, name):
     plain = compare(project, corpus.ENDINGS[name], [Way(form) for form in FORMS])
-    assert (plain.status == 0) == (name == "all-skipped")
+    assert (plain.status == 0) == (name in ("all-skipped", "teardown-after-xfail"))

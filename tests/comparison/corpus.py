@@ -120,6 +120,23 @@ ENDINGS = {
     "stop": Sample(
         {"cases/test_a.py": _PASSES + "def test_stops(request): request.session.shouldstop = 'enough'"}, stops=True
     ),
+    # The last test has a launch of its own, so there the module ends after the xfail.
+    "teardown-beside-xfail": Sample(
+        {
+            "cases/test_a.py": "import probe, pytest\n"
+            + "@pytest.fixture(scope='module')\ndef server(): yield; probe.break_shared('server')\n"
+            + "@pytest.mark.xfail\ndef test_known_bug(server): probe.ran(); assert 0\n"
+            + "@pytest.mark.rocm(isolate=True)\ndef test_passes(): probe.ran()"
+        },
+        ini=["markers = rocm"],
+    ),
+    "teardown-after-xfail": Sample(
+        {
+            "cases/test_a.py": _PASSES
+            + "@pytest.fixture(scope='module')\ndef server(): yield; probe.break_shared('server')\n"
+            + "@pytest.mark.xfail\ndef test_known_bug(server): probe.ran(); assert 0\n"
+        }
+    ),
     "session-teardown": Sample(
         {
             "cases/test_a.py": _PASSES

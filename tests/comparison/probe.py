@@ -40,7 +40,7 @@ def _record(report):
         what = ""
         shared = ["tolerated"]  # whatever it was
     elif shared and report.when == "teardown" and "<own>" not in report.longreprtext:
-        what = ""
+        what = "skipped" if "Skipped: " in report.longreprtext else ""  # pytest groups a finalizer's skip with it
     elif report.failed:
         what = f"{report.when} failed"
     elif hasattr(report, "wasxfail"):

@@ -146,6 +146,11 @@ def test_a_section_limits_entries_to_an_architecture(exclusions):
     assert [bool(exclusions.of_case("Conv.2d", [], [arch])) for arch in ("gfx942", "gfx90a")] == [True, False]
 
 
+def test_an_id_pasted_with_its_colours_matches(tmp_path):
+    (tmp_path / "x.txt").write_text("\x1b[31ma.py::\x1b[1mtest_a\x1b[0m\n")
+    assert read_exclusions([tmp_path / "x.txt"]).of_case("test_a", ["a.py::test_a"], []) == "excluded by x.txt:1"
+
+
 def test_a_broken_section_names_its_line(tmp_path):
     (tmp_path / "x.txt").write_text("a\n[gfx90a\n")
     with pytest.raises(InputError, match=r"x\.txt: line 2: expected one architecture"):

@@ -56,9 +56,9 @@ def tear_down_for(session: pytest.Session, nextitem: pytest.Item | None) -> None
     _get(_get(session, "_setupstate"), "teardown_exact")(nextitem)
 
 
-def finalizers_of(node: pytest.Item | pytest.Collector) -> list[Callable[[], object]]:
+def finalizers_of(session: pytest.Session, node: object) -> list[Callable[[], object]]:
     """What will run when the node is torn down, to change in place."""
-    stack = _get(_get(node.session, "_setupstate"), "stack")
+    stack = _get(_get(session, "_setupstate"), "stack")
     finalizers: list[Callable[[], object]] = stack[node][0] if node in stack else []
     return finalizers
 

@@ -4,14 +4,13 @@ A launch may end a class, module or session after another test than plain pytest
 pytest takes an error of the wide fixture for the expected failure, which the right test would have failed for.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from functools import cached_property, partial
 from itertools import zip_longest
 
 import pytest
 
 from pytest_ortrocm.internals import of_pytest
-from pytest_ortrocm.rank.identity import Node
 
 
 class WideTeardown:
@@ -27,10 +26,10 @@ class WideTeardown:
         items = self._session.items
         return dict(zip_longest(items, items[1:]))
 
-    def _kept_by_plain_pytest(self, item: pytest.Item) -> list[Node]:
+    def _kept_by_plain_pytest(self, item: pytest.Item) -> Sequence[object]:
         following = self._next_in_plain_pytest.get(item)
         if following:
-            return list(following.listchain())
+            return following.listchain()
         if self._is_whole_run:
             return []
         return [node for node in item.listchain() if node.path != item.path]  # other files may follow
@@ -41,9 +40,10 @@ class WideTeardown:
         if nextitem and nextitem.parent is item.parent:
             return
         kept_here = nextitem.listchain() if nextitem else []
-        for node in self._kept_by_plain_pytest(item):
-            if node not in kept_here:
-                finalizers = of_pytest.finalizers_of(node)
+        kept_there = self._kept_by_plain_pytest(item)
+        for node in item.listchain():
+            if node in kept_there and node not in kept_here:
+                finalizers = of_pytest.finalizers_of(item.session, node)
                 finalizers[:] = [partial(self._noting_failure, finalizer) for finalizer in finalizers]
 
     def _noting_failure(self, finalizer: Callable[[], object]) -> None:

@@ -8,10 +8,11 @@ from __future__ import annotations
 import os
 import sys
 
+from pytest_ortrocm.helpers.when_imported import when_imported
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from importlib.machinery import ModuleSpec
     from typing import Any
 
     from pytest_ortrocm.helpers.inspection.reporter import Reporter
@@ -29,41 +30,12 @@ def install(start_listener: Callable[[], Reporter | None]) -> None:
     if _installed:
         return
     _installed = True
-    if C10D in sys.modules:
-        _hook(sys.modules[C10D], start_listener)
-    else:
-        sys.meta_path.insert(0, _ImportWatch(start_listener))
+    when_imported(C10D, lambda c10d: _hook(c10d, start_listener))
 
 
 def records_gloo() -> bool:
     """Whether Flight Recorder covers gloo, as it does from torch 2.8."""
     return hasattr(sys.modules["torch._C._distributed_c10d"], "_dump_fr_trace")
-
-
-class _ImportWatch:
-    """A finder that hooks ``distributed_c10d`` once it has been imported, and then leaves ``sys.meta_path``."""
-
-    def __init__(self, start_listener: Callable[[], Reporter | None]) -> None:
-        self._start_listener = start_listener
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != C10D:
-            return None
-        from importlib.util import find_spec
-
-        sys.meta_path.remove(self)
-        spec = find_spec(name)
-        loader: Any = spec and spec.loader
-        if not hasattr(loader, "get_filename"):
-            return spec
-
-        def exec_module(module: Any) -> None:
-            del loader.exec_module
-            loader.exec_module(module)
-            _hook(module, self._start_listener)
-
-        loader.exec_module = exec_module
-        return spec
 
 
 def _hook(c10d: Any, start_listener: Callable[[], Reporter | None]) -> None:

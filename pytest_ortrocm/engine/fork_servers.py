@@ -7,7 +7,7 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -31,6 +31,7 @@ MAX_WARM_SERVERS = 8
 FOR_PYTEST = "pytest_ortrocm.rank.preloads"
 _LEAST_PRELOAD_LIMIT = 30.0  # the suite's time-out applies to the imports, within these two
 _MOST_PRELOAD_LIMIT = 180.0
+_IN_EVERY_SERVER = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}  # torch then counts GPUs without starting the runtime
 
 # A module that reads a variable while it is imported keeps the fork server's value.
 # For these, that is right only in a rank that is alone.
@@ -65,7 +66,11 @@ class Recipe:
         path = search_folder(spec.program.words, spec.suite.cwd)
         gpus = 0 if spec.backend == "cpu" else len(_seen_by_a_rank(spec).gpus)
         has_rank_variables = LAUNCHERS[spec.suite.launcher].gives_rank_variables
-        return cls(modules, path, spec.suite.cwd, frozenset(spec.env.items()), spec.backend, gpus, has_rank_variables)
+        return cls(modules, path, spec.suite.cwd, recipe_env(spec.env), spec.backend, gpus, has_rank_variables)
+
+
+def recipe_env(env: Mapping[str, str]) -> frozenset[tuple[str, str]]:
+    return frozenset({**env, **_IN_EVERY_SERVER}.items())
 
 
 def _seen_by_a_rank(spec: LaunchSpec) -> LaunchSpec:
@@ -92,7 +97,6 @@ class _Slot:
             preload = preload.replace(own_folder=self.own_folder)
         self.env = confined(env, recipe.backend, gpus)
         self.env |= {"ORTROCM_BACKEND": recipe.backend, "TMPDIR": self.own_folder or str(folder)}
-        self.env["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # torch then counts GPUs without starting the runtime
         if recipe.has_rank_variables:
             self.env |= _LONE_RANK
         self.server = ForkServer.start(self.env, folder / "parent.log", recipe.cwd, preload)

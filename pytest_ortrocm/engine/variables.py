@@ -1,6 +1,9 @@
 """The variables with which a job's launches start, before each rank gets its own."""
 
+import getpass
 import os
+import re
+import tempfile
 from collections.abc import Mapping
 
 from pytest_ortrocm.engine.job import Job
@@ -23,6 +26,8 @@ def launch_environment(
     threads = settings.backend.threads_for_a_rank()
     if threads and "MKL_NUM_THREADS" not in env and "MKL_NUM_THREADS" not in own:
         env.setdefault("OMP_NUM_THREADS", "1" if demand.reserved else str(threads))
+    if settings.backend.is_local:
+        env.setdefault("TORCHINDUCTOR_CACHE_DIR", _inductor_cache())
     if job.suite.nodes == 1:
         env.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if backend == "cpu":
@@ -30,6 +35,18 @@ def launch_environment(
     elif demand.cap:
         env |= _jax_cap(job, demand.cap)
     return {**env, **overrides, **own}
+
+
+def _inductor_cache() -> str:
+    """Where ``torch.compile`` keeps its results under plain pytest. A launch's own TMPDIR would lose them each time.
+
+    Importing torch may set the same value in the controller, which then does not outdate an early warm parent.
+    """
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        user = f"uid_{os.getuid()}"
+    return os.path.join(tempfile.gettempdir(), "torchinductor_" + re.sub(r'[\\/:*?"<>|]', "_", user))
 
 
 def _jax_cap(job: Job, cap: int) -> dict[str, str]:

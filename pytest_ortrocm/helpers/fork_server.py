@@ -12,7 +12,7 @@ import stat
 import time
 from typing import TYPE_CHECKING, NoReturn
 
-from pytest_ortrocm.helpers import processes
+from pytest_ortrocm.helpers import processes, program  # noqa: F401 - every rank needs the program
 from pytest_ortrocm.helpers.keeper import Keeper
 from pytest_ortrocm.helpers.leftovers import remove_folders
 from pytest_ortrocm.protocol import channel

@@ -8,17 +8,34 @@ done only where it shows.
 import gc
 import io
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FunctionType, GeneratorType, ModuleType
 
 # These finalisers only close a pipe, which the end of the process does anyway. Most spawned children hold one.
 _NEEDLESS_FINALISERS = ("multiprocessing.connection",)
-_kept_modules: list[object] = []
+_RARELY = 123_456  # new objects between two collections; no program would choose this number
+_kept: list[object] = []
+
+
+@contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """For imports, which make many objects and little garbage. A threshold that one of them sets is kept."""
+    usual = gc.get_threshold()
+    gc.set_threshold(_RARELY)
+    try:
+        yield
+    finally:
+        if gc.get_threshold()[0] == _RARELY:
+            gc.set_threshold(*usual)
 
 
 def freeze() -> None:
     # At exit, Python empties the modules that something still refers to. Frozen, this cycle does so for good.
-    _kept_modules.extend(sys.modules.values())
-    _kept_modules.append(_kept_modules)
+    _kept.extend(sys.modules.values())
+    # Freeing their functions at exit would copy most pages. Methods stay anyway, because a class is a cycle.
+    _kept.extend(thing for thing in gc.get_objects() if type(thing) is FunctionType)
+    _kept.append(_kept)
     gc.freeze()
 
 
@@ -31,7 +48,7 @@ def prepare_exit() -> None:
     newest = ModuleType(f"{__name__}.last")
     vars(newest)["last_chance"] = _LastChance()
     sys.modules[newest.__name__] = newest
-    _kept_modules.append(newest)
+    _kept.append(newest)
 
 
 class _LastChance:
@@ -39,7 +56,7 @@ class _LastChance:
 
     def __del__(self) -> None:
         if any(thing is not self and _acts_when_freed(thing) for thing in gc.get_objects()):
-            _kept_modules.clear()
+            _kept.clear()
             gc.unfreeze()
             gc.collect()
 

@@ -12,7 +12,7 @@ import traceback
 from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
-from pytest_ortrocm.helpers import inspection, leftovers, processes
+from pytest_ortrocm.helpers import inspection, leftovers, processes, supervisor
 from pytest_ortrocm.protocol import channel, events
 from pytest_ortrocm.protocol.message import Message
 from pytest_ortrocm.protocol.orders import STOP, Hello, KeeperOrders
@@ -47,8 +47,8 @@ class Keeper:
             if os.getpid() != keeper:
                 raise
             self._report(events.KeeperFailed(traceback=traceback.format_exc(), errno=getattr(error, "errno", None)))
-        for supervisor in self.supervisors:
-            channel.tell(supervisor, STOP)
+        for link in self.supervisors:
+            channel.tell(link, STOP)
         self.listener.close()
         if self.tree.reap():
             self.shared_memory.note_mappings()
@@ -122,6 +122,8 @@ class Keeper:
             os.set_inheritable(fd, True)
         if self.preloaded and self.orders.warm_launcher:
             return self._fork() or self._become_launcher(self.preloaded)
+        if self.orders.forks_stub:
+            return self._fork() or self._become_stub()
         actions = []
         if any(setup.takes_input for setup in self.orders.setups.values()):
             actions.append((os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0))
@@ -136,6 +138,14 @@ class Keeper:
         preloaded.restore_in_fork()
         launcher.run_warm(self.orders.argv)
         raise SystemExit
+
+    def _become_stub(self) -> NoReturn:
+        """This saves the start of an interpreter, which is most of what a short launch takes."""
+        processes.replace_environment(self.orders.env)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        for number in (*processes.ENDING_SIGNALS, signal.SIGCHLD):
+            signal.signal(number, signal.SIG_DFL)
+        supervisor.main(self.orders.control)
 
     def _fork(self) -> int:
         pid = self.tree.fork()
@@ -168,8 +178,6 @@ class Keeper:
         ours, theirs = (end.detach() for end in socket.socketpair())
         self.supervisors.append(ours)
         if self._fork() == 0:
-            from pytest_ortrocm.helpers.supervisor import supervise_warm
-
-            supervise_warm(self.orders.control, hello, fds, setup, caller, theirs, self.preloaded)
+            supervisor.supervise_warm(self.orders.control, hello, fds, setup, caller, theirs, self.preloaded)
         for fd in (caller, theirs, *fds):
             os.close(fd)

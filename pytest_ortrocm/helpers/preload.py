@@ -18,7 +18,7 @@ from contextlib import contextmanager, suppress
 from importlib.machinery import PathFinder
 from typing import Any
 
-from pytest_ortrocm.helpers import frozen, program, supervisor  # noqa: F401 - every fork needs the supervisor
+from pytest_ortrocm.helpers import frozen, program
 from pytest_ortrocm.helpers.child_requests import ChildRequests
 from pytest_ortrocm.helpers.child_server import ChildServer
 from pytest_ortrocm.helpers.environment_use import EnvironmentUse
@@ -72,7 +72,7 @@ class Preloaded:
         atexit.register(frozen.prepare_exit)
         program.enter_path(path)
         measurement = program.start_coverage(coverage)
-        with self.environment_use.watching(), self._watching_seeds():
+        with self.environment_use.watching(), self._watching_seeds(), frozen.collecting_rarely():
             for name in modules:
                 importlib.import_module(name)
         if measurement:

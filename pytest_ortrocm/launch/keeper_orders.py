@@ -41,10 +41,11 @@ def keeper_orders(
     supervisor = boot_command("helpers.supervisor", plan.control, bare=plan.warm or not plan.program.python)
     first = layout.node * layout.local_ranks
     ranks = range(first, first + layout.local_ranks)
+    argv = launcher.command(layout, supervisor, launcher_env)
     return KeeperOrders(
         name=f"keeper-{layout.node}",
         control=plan.control,
-        argv=launcher.command(layout, supervisor, launcher_env),
+        argv=argv,
         env=launcher_env,
         cwd=plan.cwd,
         grace=plan.options.grace,
@@ -53,6 +54,7 @@ def keeper_orders(
         placed=Placed(devices=[gpu.index for gpu in gpus], address=layout.address, port=layout.port, node=layout.node),
         setups={rank: _rank_setup(plan, layout, rank, backend, gpus, launcher_env) for rank in ranks},
         warm_launcher=type(launcher).__module__ if launcher.module else "",
+        forks_stub=argv == supervisor and not plan.program.python,
     )
 
 

@@ -10,7 +10,7 @@ from importlib import import_module
 import pytest
 
 from pytest_ortrocm.engine import admission
-from pytest_ortrocm.engine.fork_servers import FOR_PYTEST, STOCK, Recipe
+from pytest_ortrocm.engine.fork_servers import FOR_PYTEST, STOCK, Recipe, recipe_env
 from pytest_ortrocm.engine.job import Job
 from pytest_ortrocm.engine.settings import Settings
 from pytest_ortrocm.engine.variables import launch_environment
@@ -77,7 +77,7 @@ def _recipe(context: Context, suite: Suite) -> Recipe:
         modules=(*suite.preload, FOR_PYTEST),
         path=suite.cwd if imports_from(shell) else None,
         cwd=suite.cwd,
-        env=frozenset(env.items()),
+        env=recipe_env(env),
         backend=backend,
         gpus=0,
         has_rank_variables=LAUNCHERS[suite.launcher].gives_rank_variables,

@@ -8,7 +8,6 @@ import sys
 import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
-from importlib.metadata import entry_points
 from typing import NoReturn
 
 import pytest
@@ -18,14 +17,13 @@ from pytest_ortrocm.helpers import processes, program
 from pytest_ortrocm.helpers.environment_use import changed_names
 from pytest_ortrocm.helpers.gpu_runtime import loaded_runtimes
 from pytest_ortrocm.helpers.preload import Preloaded, answer_preload
-from pytest_ortrocm.internals.default_plugins import import_default_plugins
+from pytest_ortrocm.internals.warm_pytest import excuse_imported_modules, import_default_plugins
 from pytest_ortrocm.plugin import assembly, options  # noqa: F401 - every run needs the assembly
 from pytest_ortrocm.plugin.entries import entry_key
 from pytest_ortrocm.plugin.options import ini_preload
 from pytest_ortrocm.protocol import channel, warmth
 
 _TRIAL_LIMIT = 45
-_IGNORE_LATE_REWRITING = ["-W", "ignore::pytest.PytestAssertRewriteWarning"]
 _COUNT_WITHOUT_STARTING = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
@@ -33,13 +31,14 @@ def main(descriptor: str) -> NoReturn:
     link = int(descriptor)
     os.set_inheritable(link, False)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     request, _ = channel.receive(link, warmth.TrackedPreload)
     import_default_plugins()
     with _quietly():
         preloaded, answer = answer_preload(request)
         if preloaded:
             answer.refusal = _unfitness()
-    own_args = _IGNORE_LATE_REWRITING if _has_imported_a_plugin() else []
+    excuse_imported_modules()
     channel.send(link, answer)
     while preloaded and not answer.refusal:
         try:
@@ -48,7 +47,7 @@ def main(descriptor: str) -> NoReturn:
             break
         if _fork_orphan():
             os.close(link)
-            _run(order.replace(args=[*own_args, *order.args]), links[0], links[1:], preloaded)
+            _run(order, links[0], links[1:], preloaded)
         for fd in links:
             os.close(fd)
     os._exit(0)
@@ -89,12 +88,6 @@ def _unfitness() -> str:
         finally:
             os._exit(status)
     return "a trial fork failed" if os.waitpid(pid, 0)[1] else ""
-
-
-def _has_imported_a_plugin() -> bool:
-    """A preloaded library may also be a pytest plugin."""
-    packages = {plugin.module.partition(".")[0] for plugin in entry_points(group="pytest11")}
-    return any(package in sys.modules for package in packages - {"pytest_ortrocm"})
 
 
 def _fork_orphan() -> bool:

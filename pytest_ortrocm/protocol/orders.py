@@ -130,6 +130,7 @@ class KeeperOrders(Message):
     setups: dict[int, RankSetup]  # by rank
     links: dict[str, str]  # symbolic links to make in those folders, each with the shared folder that it leads to
     warm_launcher: str = ""  # the module of a launcher that can run in a fork of a warm keeper
+    forks_stub: bool = False  # ``argv`` is only a bare stub, so a fork of a bare keeper can stand for it
     linger_if: str = ""  # when told to stop, first wait for the launcher if this file has content
 
 

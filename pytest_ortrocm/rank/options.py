@@ -47,8 +47,6 @@ def isolate(config: pytest.Config, options: argparse.Namespace, plan: PytestPlan
     vars(options).update(numprocesses=0, dist="no", distload=False, tx=[], usepdb=False, trace=False)
     if getattr(own, "max_warnings", None) is None:
         options.max_warnings = sys.maxsize  # the controller gets the warnings, and counts them
-    # A preloaded library may also be a pytest plugin.
-    options.pythonwarnings = [*(options.pythonwarnings or ()), "ignore::pytest.PytestAssertRewriteWarning"]
 
 
 def _is_set(own: argparse.Namespace, unset: argparse.Namespace, name: str) -> bool:

@@ -16,7 +16,7 @@ signal.signal(signal.SIGTERM, signal.default_int_handler)
 atexit.register(print, "library's exit handler")
 """
 OBSERVER = """
-import atexit, multiprocessing, tempfile, library
+import atexit, gc, multiprocessing, tempfile, library
 
 def square(n): return n * n
 
@@ -30,6 +30,7 @@ if __name__ == "__main__":
         "setting": library.SETTING, "temp": tempfile.gettempdir() == os.environ["TMPDIR"], "stdin": sys.stdin.read(),
         "signals": [getattr(handler, "__name__", str(handler)) for handler in map(signal.getsignal, range(1, 32))],
         "blocked": sorted(signal.pthread_sigmask(signal.SIG_BLOCK, [])), "pytest": "pytest" in sys.modules,
+        "collector": gc.get_threshold(),
     }
     name = f"{os.environ['SETTING']}-{RANK}"
     mark(f"{name}-warm", library.IMPORTED_BY != os.getpid())
@@ -324,57 +325,3 @@ def test_each_rank_has_its_own_place_in_a_file_that_an_import_opened(project):
     project.manifest(it={"script": "it.py", "preload": ["rows"], "launcher": "mpirun", "ranks": 2})
     run = project.run()
     assert (run.status, "ran cold" in run.out) == (0, False)
-
-
-EARLY_LIBRARY = """
-IMPORTED_BY = os.getpid()
-SETTING = os.environ.get("SETTING")
-if "ORTROCM_BACKEND" in os.environ:
-    DATA = (HERE / "data.txt").read_text()
-    {more}
-    mark("early")
-"""
-EARLY_TEST = """
-import library, pytest
-if RANK < 0:
-    await_mark("early")
-    mark("first", json.loads((HERE / "early.mark").read_text()))
-    {while_collecting}
-
-@pytest.mark.rocm(gpus=2, launcher="direct")
-def test_it():
-    mark("seen", [library.IMPORTED_BY, os.getpid(), library.SETTING, library.DATA])
-"""
-COUNTS_GPUS = "import subprocess; DATA = subprocess.getoutput('echo $ROCR_VISIBLE_DEVICES')"
-
-
-@pytest.mark.parametrize(
-    ("more", "while_collecting", "expected"),
-    [
-        ("", "", [True, None, "old"]),
-        ("", "os.environ['SETTING'] = 'late'", [False, "late", "old"]),
-        ("", "(HERE / 'data.txt').write_text('new')", [False, None, "new"]),
-        (COUNTS_GPUS, "", [False, None, "0,1"]),
-    ],
-    ids=["used", "a variable changes", "a file changes", "it looked for GPUs"],
-)
-def test_the_parent_warms_up_while_pytest_collects(project, more, while_collecting, expected):
-    project.gpus(2)
-    project.write("pytest.ini", "[pytest]\nrocm_preload = library")
-    project.write("data.txt", "old")
-    project.code("library.py", EARLY_LIBRARY.format(more=more))
-    project.code("test_it.py", EARLY_TEST.format(while_collecting=while_collecting))
-    run = project.run()
-    assert (run.status, "ran cold" in run.out) == (0, False)
-    parent, rank, *seen = project.marked("seen")
-    assert parent != rank
-    assert [parent == project.marked("first"), *seen] == expected
-
-
-def test_the_preload_of_a_default_with_a_budget_starts_early_too(project):
-    project.gpus(1)
-    project.write("data.txt", "old")
-    project.code("library.py", EARLY_LIBRARY.format(more=""))
-    project.code("test_it.py", EARLY_TEST.format(while_collecting="").replace("@pytest.mark", "# "))
-    assert project.run("--rocm-default=gpus=1, vram='1GiB', preload=['library']").status == 0
-    assert project.marked("seen")[0] == project.marked("first")

@@ -1,6 +1,7 @@
 """The watcher's handle on the process from which runs are forked. That process is ``plugin.watched_run``."""
 
 import os
+import signal
 import socket
 import subprocess
 from collections.abc import Sequence
@@ -20,7 +21,12 @@ class WarmPytest:
         self._link, theirs = socket.socketpair()
         with theirs:
             command = boot_command("plugin.watched_run", str(theirs.fileno()), bare=False)
-            self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+            # It inherits the mask, so that Ctrl-C cannot give a traceback before it has set its own handler.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            try:
+                self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self.pid = self._process.pid
         channel.send(self._link.fileno(), TrackedPreload(modules=self.modules, path=os.getcwd()))
 

@@ -58,7 +58,9 @@ class Watcher:
 
     def _activate(self) -> Parts:
         if self._parts is None:
-            with self._without_rewriting():
+            from pytest_ortrocm.helpers.frozen import collecting_rarely
+
+            with self._without_rewriting(), collecting_rarely():
                 from pytest_ortrocm.plugin.assembly import assemble
             self._parts = assemble(self.config, self.marker, self._manifests)
         return self._parts

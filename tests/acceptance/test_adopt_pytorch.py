@@ -80,6 +80,7 @@ def test_plain():
     assert ran == [f"{name} {rank} 2" for name in ("first", "second", "sum") for rank in (0, 1)]
 
 
+@pytest.mark.slow
 def test_a_lease_is_wide_enough_for_the_ranks_to_count_gpus_as_the_controller_did(project):
     conftest = """
         import json, torch

@@ -1,6 +1,7 @@
 """``ortrocm exec``, ``plan`` and ``doctor``."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -8,6 +9,9 @@ import sys
 
 import pytest
 from harness import alive, need_modules, require, wait_for
+
+from pytest_ortrocm.cli.doctor.trial import Trial
+from pytest_ortrocm.devices.inventory import discover
 
 
 def test_exec_runs_under_a_lease_and_returns_the_exit_code(project):
@@ -120,6 +124,13 @@ def test_doctor_shows_the_machine_and_gives_each_problem_a_fix(project):
     assert all(check["fix"] and check["fix"] in run.out for check in problems.values())
 
 
+def test_doctors_all_reduce_passes_on_real_torch(project):
+    need_modules("torch")
+    trial = Trial(discover(os.environ, 2, "auto"), "mpirun", gpus=2)
+    assert trial.run(os.environ).status == "ok"
+
+
+@pytest.mark.slow
 def test_doctor_check_reduces_under_each_launcher(project):
     need_modules("torch", "deepspeed", "mpi4py", "onnxruntime")
     document = json.loads(project.cli("doctor", "--check", "--json", "--emulate=2").out)

@@ -146,7 +146,7 @@ def test_the_vendor_can_be_chosen(project):
 @pytest.mark.parametrize("exclusive", [False, True])
 def test_check_runs_two_all_reduces_at_once_and_keeps_its_columns(project, exclusive):
     need_modules("mpi4py")
-    tensors = "device = str\ndef tensor(*args, **options): return types.SimpleNamespace()\ncuda.is_initialized = bool"
+    tensors = "device = str\ndef zeros(*_, **__): return types.SimpleNamespace(fill_=int)\ncuda.is_initialized = bool"
     project.write("site/torch/__init__.py", TORCH + tensors)
     project.write("site/torch/distributed.py", DISTRIBUTED)  # under which only mpirun can work
     project.write("site/deepspeed.py", "")

@@ -15,7 +15,8 @@ def test_each_rank_looks_like_a_node_with_one_gpu(project, launcher):
     need_launcher(launcher)
     project.gpus(2)
     project.code("it.py", TELLS + "\nassert {arg for arg in sys.argv if 'local_rank' in arg} <= {'--local_rank=0'}")
-    project.manifest(it={"script": "it.py", "gpus": 4, "launcher": launcher})
+    preload = ["deepspeed"] if launcher == "deepspeed" else []  # or each of its stages would import it
+    project.manifest(it={"script": "it.py", "gpus": 4, "launcher": launcher, "preload": preload})
     assert project.run("--rocm-fold=4").outcomes == {"it": "passed"}
     told = [project.marked(rank) for rank in range(4)]
     assert [values[:-1] for values in told] == [["0", "1", "4", gpu, "lo"] for gpu in "0101"]

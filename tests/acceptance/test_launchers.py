@@ -64,7 +64,7 @@ def test_ranks_without_real_gpus_can_reach_none(project):
     project.gpus(2)
     project.code("it.py", "mark(sys.argv[-1], dict(os.environ))")
     project.manifest(
-        it={"script": "it.py", "gpus": 1, "launcher": "deepspeed", "args": ["it"]},
+        it={"script": "it.py", "gpus": 1, "launcher": "deepspeed", "args": ["it"], "preload": ["deepspeed"]},
         cpu={"script": "it.py", "args": ["cpu"]},
     )
     assert project.run("-m", "it", "--rocm-emulate=1").status == project.run("-m", "cpu").status == 0

@@ -75,7 +75,7 @@ def test_the_lease_outlasts_the_ranks_when_the_keeper_is_killed_too(project, pre
     keeper.kill()
     if with_pytest:
         first.process.kill()
-        shutil.rmtree(*tmp)  # nobody is left to do that
+        shutil.rmtree(*tmp, ignore_errors=True)  # the supervisors and mpirun may be removing it too
     else:
         assert "its keeper process was killed" in first.finish().message("it")
     assert second.finish().outcomes == {"next": "passed"}

@@ -68,7 +68,7 @@ def test_the_wheel_holds_the_package_its_data_and_the_suites(wheel, repository):
     assert names == sources(repository / "pytest_ortrocm") | {f"bundled/{n}" for n in sources(repository / "suites")}
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_installed_elsewhere_it_runs_a_manifest_and_a_marked_test(origin, wheel, repository, tmp_path):
     home = tmp_path / "venv"
     project = tmp_path / "project"

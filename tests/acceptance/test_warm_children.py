@@ -368,6 +368,7 @@ class TestHarness(common_distributed.MultiProcessTestCase):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.recent_torch
 def test_torch_spawns_warm_children(project):
     need_modules("torch", "expecttest")

@@ -190,7 +190,7 @@ def _assemble(views: list[tuple[Answer, Group]], finished: Collection[int]) -> W
     last_joined = max(joined.values())
     members: dict[int, Member] = {}
     for answer, group in views:
-        if answer.ended is not None and answer.ended < last_joined:
+        if group.destroyed < last_joined or (answer.ended is not None and answer.ended < last_joined):
             continue  # of an earlier world that had the same address
         is_finished = answer.ended is not None or answer.launch_rank in finished or _is_leaving(answer)
         member = members.setdefault(group.rank, Member(group.rank, answer, is_finished))

@@ -70,6 +70,7 @@ class Group(Message):
     exact: bool  # whether positions are sure to mean the same in all ranks
     issued: int | None  # the process has made no call beyond this position
     calls: list[Call]  # some of the latest, if they were asked for
+    destroyed: float = float("inf")
 
 
 class Answer(Message):

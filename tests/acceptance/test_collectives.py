@@ -275,3 +275,34 @@ def test_ranks_that_a_test_starts_itself_are_covered(project):
     crash = run.text("test_spawn[crash]")
     assert crash.index("crashed (Segmentation fault):") < crash.rindex("ctypes.string_at(0)")
     assert "never made" not in crash
+
+
+RESTARTS = """
+import atexit, multiprocessing, os, pathlib, sys, time
+# Exit handlers run in reverse, so this one comes after ours has listed the calls.
+atexit.register(lambda: pathlib.Path(f"imported-{'torch._inductor.utils' in sys.modules}").touch())
+import torch, torch.distributed as dist
+
+def work(rank, mismatch):
+    address = f"tcp://127.0.0.1:{os.environ['MASTER_PORT']}"
+    dist.init_process_group("gloo", init_method=address, rank=rank, world_size=2)
+    dist.broadcast(TOTAL, 1) if mismatch and not rank else dist.all_reduce(TOTAL)
+    dist.destroy_process_group()
+
+TOTAL = torch.ones(4)
+if __name__ == "__main__":
+    for mismatch in (False, True):
+        peer = multiprocessing.get_context("spawn").Process(target=work, args=(1, mismatch))
+        peer.start()
+        work(0, mismatch)
+        peer.join()
+"""
+
+
+def test_a_process_that_meets_a_new_peer_gets_a_verdict_and_listing_calls_imports_nothing(project):
+    need_modules("torch")
+    project.write("it.py", RESTARTS)
+    project.manifest(it={"script": "it.py", "launcher": "self", "preload": ["torch"], "timeout": 90})
+    message = project.run().message("it")
+    assert re.match(r"call 1 of the default group differs: rank 0 broadcast .* rank 1 all_reduce", message)
+    assert [path.name for path in project.path.glob("imported-*")] == ["imported-False"]

@@ -130,3 +130,9 @@ def test_warm_children_show_their_stacks_and_their_minders_are_not_listed(projec
     assert re.search(r"\(started by rank 0\) crashed \(Segmentation fault\):\n(  .*\n)*.*in child\n", text)
     assert re.search(r"process \d+ \(started by rank 0\) stopped here:\n(  .*\n)*.*in forever\n", text)
     assert "boot.py" not in text
+
+
+def test_a_crash_writes_nothing_into_a_file_that_took_a_closed_descriptors_number(project):
+    project.write("daemon.py", "import os\nos.closerange(3, 1024)\nfile = open('data', 'w')\nos.abort()")
+    project.manifest(it={"command": ["sh", "-c", "python daemon.py; true"]})
+    assert (project.run().status, (project.path / "data").read_text()) == (0, "")

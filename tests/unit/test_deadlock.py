@@ -157,3 +157,10 @@ def test_nccls_entries_become_calls():
         ("", None, False),
         ("all_reduce", 12, True),
     ]
+
+
+def test_a_group_that_was_destroyed_before_a_newcomer_joined_is_of_another_world():
+    survivor = answer(0, group("a", call(1), destroyed=20.0))
+    newcomer = answer(1, group("a", call(1, "broadcast", pending=True), created=30.0))
+    assert not proof(survivor, newcomer)
+    assert proof(answer(0, group("a", call(1), destroyed=40.0)), newcomer)

@@ -29,6 +29,7 @@ _FOLDER = "ORTROCM_INSPECT_FOLDER"
 _COLLECTIVES = "ORTROCM_INSPECT_COLLECTIVES"
 _TERMINAL = "ORTROCM_INSPECT_TERMINAL"
 _RANK = "ORTROCM_INSPECT_RANK"  # "RANK,PID,SUPERVISOR"
+_HIGH_DESCRIPTOR = 900
 _SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
 
 
@@ -41,7 +42,19 @@ class _Subject:
         self.collectives = collectives
         self.reporter: Reporter | None = None
         self.path = f"{folder_of(control)}/{owner.file_name}"
-        self.stacks = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        self.stacks = _moved_up(os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600))
+
+
+def _moved_up(fd: int) -> int:
+    """A program that closes all its descriptors soon reuses the low numbers, and a crash would write into its file."""
+    import fcntl
+
+    try:
+        high = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, _HIGH_DESCRIPTOR)
+    except OSError:  # the limit is lower
+        return fd
+    os.close(fd)
+    return high
 
 
 _subject: _Subject | None = None

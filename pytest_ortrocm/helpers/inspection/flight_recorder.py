@@ -1,8 +1,11 @@
 """Reading torch's Flight Recorder, which notes the collectives of NCCL and RCCL, and of gloo from torch 2.8."""
 
+import _thread
 import math
 import pickle
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from pytest_ortrocm.helpers.inspection.sites import FROM_DDP, describe_site, function_called
@@ -47,8 +50,34 @@ def _dump(backend: str, *, entries: bool) -> dict[str, Any]:
     dump = getattr(sys.modules["torch._C._distributed_c10d"], _DUMPS[backend], None)
     if dump is None:
         return {}
-    trace: dict[str, Any] = pickle.loads(dump(entries, entries, False))
+    with _no_lazy_imports():
+        trace: dict[str, Any] = pickle.loads(dump(entries, entries, False))
     return trace
+
+
+@contextmanager
+def _no_lazy_imports() -> Iterator[None]:
+    """To name frames, torch asks whether it has ``_inductor``, and asking imports it.
+
+    That takes seconds, and would race with the program's own imports. So for this thread, what is not loaded is absent.
+    """
+    torch = vars(sys.modules["torch"])
+    load = torch.get("__getattr__")
+    if load is None:
+        yield
+        return
+    this_thread = _thread.get_ident()
+
+    def load_for_other_threads(name: str) -> object:
+        if _thread.get_ident() == this_thread:
+            raise AttributeError(name)
+        return load(name)
+
+    torch["__getattr__"] = load_for_other_threads
+    try:
+        yield
+    finally:
+        torch["__getattr__"] = load
 
 
 def progress(backend: str) -> list[tuple[int, int]]:

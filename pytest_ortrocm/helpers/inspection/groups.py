@@ -49,6 +49,7 @@ class Tracked:
         c10d = sys.modules[torch_hooks.C10D]
         default = c10d._world.default_pg or group
         self.name = name
+        self.world = world
         self.backend = backend
         self.group = weakref.ref(group)
         self.destroyed = math.inf
@@ -97,7 +98,7 @@ class Tracked:
         issued = self.count
         if issued is not None and self._journal:
             issued -= self._journal.pairwise
-        return self._facts.replace(issued=issued, calls=[])
+        return self._facts.replace(issued=issued, calls=[], destroyed=self.destroyed)
 
     def with_calls(self, recorded: list[Entry], since: float) -> Group:
         """The group with its calls since a time, and any older that are pending."""

@@ -32,6 +32,7 @@ from pytest_ortrocm.protocol.inspection import (
 
 _sleep, _clock, _getpid = time.sleep, time.clock_gettime, os.getpid  # a test may replace any of these
 _POLL = 0.2
+_LAZY_GLOO = "TORCH_GLOO_LAZY_INIT"  # without it, making a gloo group waits for every member
 _FEW_CALLS = 100  # listing so many takes about 3 ms, which a process that ends well can afford
 _MAX_DESTROYED = 64
 _IDLE_SHARE = 0.1  # of a core; gloo's own polling stays well below it
@@ -53,6 +54,7 @@ class Reporter:
         self._main = threading.main_thread().ident or 0
         self._tracked: list[Tracked] = []
         self._worlds: Counter[str] = Counter()  # how many default groups each store has served
+        self._world = ""
         self._names: Counter[str] = Counter()  # how often each name was used in the current world
         self._since = 0.0
         self._lock = _thread.allocate_lock()  # held while answering
@@ -83,16 +85,14 @@ class Reporter:
     def _track(self, name: str, group: Any) -> None:
         world = sys.modules[torch_hooks.C10D]._world
         address = store_address(world.pg_map[group][1])
-        if world.default_pg is None:
-            self._worlds[address] += 1
-            self._names.clear()
-        self._names[name] += 1
         backends = backends_of(group)
+        if world.default_pg is None:
+            self._begin_world(address, all_have_joined="gloo" in backends and not os.environ.get(_LAZY_GLOO))
+        self._names[name] += 1
         if not address or not backends or (world.default_pg or group).size() < 2:
             return
-        world_key = f"{address} #{self._worlds[address]}"
         key = f"{name} #{self._names[name]}"
-        new = [Tracked(group, name, backend, device, world_key, key) for backend, device in backends.items()]
+        new = [Tracked(group, name, backend, device, self._world, key) for backend, device in backends.items()]
         destroyed = [tracked for tracked in self._tracked if tracked.destroyed <= now()]
         forgotten = destroyed[:-_MAX_DESTROYED]
         self._tracked = [tracked for tracked in self._tracked if tracked not in forgotten] + new
@@ -100,6 +100,16 @@ class Reporter:
             self._start()
         if "gloo" in backends and self._terminate_handler is None:
             self._answer_before_abort()
+
+    def _begin_world(self, address: str, *, all_have_joined: bool) -> None:
+        """Worlds at one address are counted, unless every process is known to have left the earlier ones.
+
+        A count is wrong where a new process joins an old one, so it is the second choice.
+        """
+        self._worlds[address] += 1
+        self._world = address if all_have_joined else f"{address} #{self._worlds[address]}"
+        self._tracked = [tracked for tracked in self._tracked if tracked.world != self._world]
+        self._names.clear()
 
     def _start(self) -> None:
         publish(self._answer_path, self._summary(0, []))  # so that pytest waits for us

@@ -26,13 +26,13 @@ _DDP_FUNCTIONS = (
 # What makes the CPU wait for a GPU's queue: methods without arguments, other code, and torch's own files.
 _SYNCHRONISING_METHODS = re.compile(r"item|cpu|tolist|_rebuild_buckets|\w*[sS]ynchronize")
 _SYNCHRONISING_CODE = re.compile(r"\btorch\.(equal|allclose)\(|\bfloat\(")
+_WAIT_FOR_CHILD = re.compile(r"\b(os|posix)\.wait\(")
 _SYNCHRONISING_FILES = ("/torch/_tensor_str.py", "/torch/testing/_comparison.py")
 # Threads that libraries leave running, none of which makes a collective: a part of the file, and the function.
 _HARMLESS_ANYWHERE = (
     ("/tqdm/_monitor.py", "run"),
     ("/multiprocessing/queues.py", "_feed"),
     ("/multiprocessing/resource_sharer.py", "_serve"),
-    ("/concurrent/futures/process.py", "run"),
     ("/torch/utils/data/_utils/pin_memory.py", "_pin_memory_loop"),
     ("/torch/_inductor/compile_worker/", "_read_thread"),
     ("/torch/testing/_internal/common_distributed.py", "_event_listener"),
@@ -61,7 +61,7 @@ def find_wait(frame: FrameType) -> Wait:
     method, tests_truth = _current_instruction(frame)
     if file.endswith(_DDP_FILES) and (function in _DDP_FUNCTIONS or _rebuilds_on_cpu(frame, method)):
         return Wait(IN_BACKWARD, "DDP")
-    if method == "wait":
+    if method == "wait" and not _WAIT_FOR_CHILD.search(linecache.getline(file, frame.f_lineno)):
         return Wait(FOR_WORK, "wait")
     if _SYNCHRONISING_METHODS.fullmatch(method) or tests_truth or file.endswith(_SYNCHRONISING_FILES):
         return Wait(FOR_DEVICE)

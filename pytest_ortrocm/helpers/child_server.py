@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import posix
 import signal
 import socket
 import struct
@@ -175,7 +176,7 @@ def _stand_under(requester: int, minder: int) -> None:
         parent = plain_getppid()
         return requester if parent == minder else parent
 
-    os.getppid = getppid
+    os.getppid = posix.getppid = getppid  # pickle names it by the latter
 
 
 def _start_coverage() -> None:

@@ -147,23 +147,27 @@ def _printed_since(earlier: dict[int, int]) -> str:
 @contextmanager
 def _standard_streams_on(device: str) -> Iterator[None]:
     """The terminal is not this process's controlling one, so job control does not stop us from reading it."""
-    streams = (sys.stdin, sys.stdout, sys.stderr)
+    streams = {name: getattr(sys, name) for name in ("stdin", "stdout", "stderr")}
     saved = [os.dup(standard) for standard in range(3)]
     terminal = os.open(device, os.O_RDWR | os.O_NOCTTY)
     for standard in range(3):
         os.dup2(terminal, standard)
-    os.close(terminal)
-    sys.stdin = open(0, encoding="utf-8", errors="replace", closefd=False)  # noqa: SIM115
-    sys.stdout = open(1, "w", 1, encoding="utf-8", errors="replace", closefd=False)  # noqa: SIM115
-    sys.stderr = sys.stdout
+    sys.stdin = keyboard = open(0, encoding="utf-8", errors="replace", closefd=False)  # noqa: SIM115
+    sys.stdout = screen = open(1, "w", 1, encoding="utf-8", errors="replace", closefd=False)  # noqa: SIM115
+    sys.stderr = screen
     try:
         yield
     finally:
-        sys.stdout.flush()
-        sys.stdin, sys.stdout, sys.stderr = streams
+        screen.flush()
+        # On `continue`, pytest has resumed capsys or capfd. What that has taken over stays as it is.
+        for name, stream in streams.items():
+            if getattr(sys, name) in (keyboard, screen):
+                setattr(sys, name, stream)
         for standard, fd in enumerate(saved):
-            os.dup2(fd, standard)
+            if os.path.sameopenfile(standard, terminal):
+                os.dup2(fd, standard)
             os.close(fd)
+        os.close(terminal)
 
 
 def stop_at_start() -> None:

@@ -7,6 +7,7 @@ import fcntl
 import importlib
 import os
 import random
+import re
 import resource
 import sys
 import tempfile
@@ -22,13 +23,14 @@ from pytest_ortrocm.helpers import frozen, program
 from pytest_ortrocm.helpers.child_requests import ChildRequests
 from pytest_ortrocm.helpers.child_server import ChildServer
 from pytest_ortrocm.helpers.environment_use import EnvironmentUse
-from pytest_ortrocm.helpers.processes import descendants
+from pytest_ortrocm.helpers.processes import descendants, read_proc
 from pytest_ortrocm.helpers.sources import SourceRecorder
 from pytest_ortrocm.protocol.orders import Preload
 from pytest_ortrocm.protocol.warmth import TrackedPreload, TrackedPreloaded
 
 # Every launch sets these, whatever its launcher, so an import that sets one would overrule all later launches.
 _SET_BY_EVERY_LAUNCH = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "TMPDIR")
+_SHARED_MEMORY = re.compile(r"/(pym-\d+-|psm_)")  # the files behind a Value, an Array and a SharedMemory
 
 
 def answer_preload(request: Preload) -> tuple[Preloaded | None, TrackedPreloaded]:
@@ -108,6 +110,8 @@ class Preloaded:
                 return f"an import started a thread ({thread.name}), which a fork would lack"
         if descendants():
             return "an import started a process, which the ranks would share"
+        if _SHARED_MEMORY.search(read_proc("self", "maps")):
+            return "an import made shared memory through multiprocessing, which the ranks would share"
         mpi = sys.modules.get("mpi4py.MPI")
         if mpi and mpi.Is_initialized():
             return "importing mpi4py.MPI starts MPI, which each rank must do itself"

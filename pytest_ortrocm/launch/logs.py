@@ -32,8 +32,8 @@ def tail(path: Path, limit: int, start: int = 0, end: int | None = None) -> str:
     first = max(start, end - limit)
     data = read_range(path, first, end - first) if end > first else b""
     if first > start:
-        # Start at a whole line where there is one: half a secret would not be recognised and hidden.
-        data = data.partition(b"\n")[2] or data
+        # Start at a whole line, or else at a whole word: half a secret would not be recognised and hidden.
+        data = data.partition(b"\n")[2] or data.partition(b" ")[2]
         data = b"[%d earlier bytes are in the log]\n%s" % (end - start - len(data), data)
     return printable(data.decode(errors="replace"))
 

@@ -47,6 +47,7 @@ def main(descriptor: str) -> NoReturn:
             break
         if _fork_orphan():
             os.close(link)
+            program.enter_path(request.path)
             _run(order, links[0], links[1:], preloaded)
         for fd in links:
             os.close(fd)
@@ -102,10 +103,9 @@ def _fork_orphan() -> bool:
 
 
 def _run(order: warmth.StartRun, link: int, server_links: list[int], preloaded: Preloaded) -> NoReturn:
-    """Do what ``python -m pytest ARGS`` does."""
+    """Do what ``pytest ARGS`` does."""
     STOCK.take_over(order.servers, server_links)
     preloaded.restore_in_child()
-    program.enter_path(os.getcwd())
     sys.argv[:] = [os.path.join(os.path.dirname(pytest.__file__), "__main__.py"), *order.args]
     run = WatchedRun(link, order.seed, preloaded)
     status: int = pytest.ExitCode.INTERRUPTED

@@ -235,3 +235,22 @@ def test_exec_gives_rank_0_what_is_typed(project, terminal, launcher):
     terminal.type("c\n")
     assert terminal.finish(started).status == 0
     assert project.marked("typed") == "Ada"
+
+
+def test_capture_fixtures_go_on_after_a_prompt(project, terminal):
+    tests = """
+        import os, pytest
+        @pytest.mark.rocm(gpus=1)
+        @pytest.mark.parametrize("name", ["capsys", "capfd"])
+        def test_it(request, name):
+            capture = request.getfixturevalue(name)
+            breakpoint()
+            print("after")
+            assert capture.readouterr().out == "after\\n"
+        """
+    project.write("test_it.py", tests)
+    started = project.start("--rocm-emulate=1", **terminal.options)
+    for _ in range(2):
+        terminal.expect(PROMPT)
+        terminal.type("continue\n")
+    assert terminal.finish(started).status == 0

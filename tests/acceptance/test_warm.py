@@ -104,6 +104,7 @@ UNFIT = {
         "import threading, time; threading.Thread(target=time.sleep, args=[99]).start()",
         "an import started a thread",
     ),
+    "shares": ("import multiprocessing; count = multiprocessing.RawValue('i')", "an import made shared memory"),
     "spawns": ("import subprocess; child = subprocess.Popen(['sleep', '99'])", "an import started a process"),
     "reads": ("import os; RANK = os.getenv('LOCAL_RANK')", "reads reads LOCAL_RANK when it is imported"),
     "breaks_forks": (

@@ -223,3 +223,12 @@ def pytest_unconfigure():
     (project.private / "saved.mark").touch()
     assert watch.next_notes() == [["old"], ["new"]]
     watch.end()
+
+
+def test_the_current_folder_is_no_more_importable_than_under_pytest(project):
+    project.write("in_the_root.py", "")
+    project.write("tests/test_it.py", "import in_the_root")
+    started = project.spawn(os.path.join(os.path.dirname(sys.executable), "ortrocm"), "watch")
+    wait_for(lambda: IDLE in started.out)
+    started.process.terminate()
+    assert "No module named 'in_the_root'" in started.finish().out

@@ -2,6 +2,7 @@
 
 import pytest
 
+from pytest_ortrocm.launch.logs import tail
 from pytest_ortrocm.redaction import redactor
 
 
@@ -56,3 +57,9 @@ def test_a_secret_is_hidden_however_it_is_spelled():
     key = "first-line-of-the-key\nsecond-line-of-the-key"
     redact = redactor({"SSH_KEY": key, "A_TOKEN": "a/b c+d", "B_TOKEN": "a/b c+d-more", "PROXY": "http://u:letmein@h"})
     assert redact(f"{key!r} E second-line-of-the-key a%2Fb%20c%2Bd a/b c+d-more letmein") == "'***' E *** *** *** ***"
+
+
+@pytest.mark.parametrize(("log", "kept"), [("a\nSECRET b\nc", "c"), ("a\nSECRET b c", "b c"), ("a\nSECRETxbxc", "")])
+def test_the_end_of_a_log_starts_with_no_half_word(tmp_path, log, kept):
+    (tmp_path / "log").write_text(log)
+    assert tail(tmp_path / "log", 7).partition("\n")[2] == kept

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -28,7 +29,9 @@ class WarmPytest:
             finally:
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self.pid = self._process.pid
-        channel.send(self._link.fileno(), TrackedPreload(modules=self.modules, path=os.getcwd()))
+        # As with pytest itself, only `python -m` makes the current folder importable.
+        path = os.getcwd() if sys.path[0] in ("", os.getcwd()) else None
+        channel.send(self._link.fileno(), TrackedPreload(modules=self.modules, path=path))
 
     def answer(self) -> TrackedPreloaded | None:
         """None until the imports are done."""

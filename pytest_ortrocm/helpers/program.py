@@ -132,6 +132,9 @@ def _run_to_its_end(rank: Rank, words: list[str]) -> None:
     except SystemExit as stop:
         if stop.code not in (None, 0):
             raise
+    threading = sys.modules.get("threading")
+    if threading:
+        threading._shutdown()  # as Python does next: it waits for the threads, whose work belongs to the program
 
 
 def _report_exception(rank: Rank, error: BaseException) -> None:

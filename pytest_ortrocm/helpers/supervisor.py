@@ -18,9 +18,12 @@ from pytest_ortrocm.protocol.orders import STOP, Hello, LaunchPlan, RankSetup
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import signal
     from typing import NoReturn
 
     from pytest_ortrocm.helpers.preload import Preloaded
+else:
+    import _signal as signal
 
 _OTHER_NODES_LAG = 120.0  # mpirun starts from the first node, and may be quicker than this node's keeper
 
@@ -42,9 +45,12 @@ def main(control: str) -> NoReturn:
     for fd in holds:
         os.set_inheritable(fd, True)  # so that the lease outlasts the ranks even if our processes are killed
     from_supervisor, to_stub = os.pipe()
+    # The stub is in the rank's process group, which the rank may signal, as ``kill 0`` does.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, processes.ENDING_SIGNALS)
     if os.fork():
         os.close(to_stub)
         _exit_as_told(from_supervisor)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     os.close(from_supervisor)
     if users_streams:
         # mpirun holds back half a line, such as a prompt. So on a terminal, the output goes past it too.

@@ -197,3 +197,9 @@ def test_a_killed_launch_leaves_nothing_in_shared_memory(project):
     assert len(files) >= 3
     assert [path for path in files if os.path.exists(path)] == []
     assert list((project.private / "tmp").iterdir()) == []
+
+
+def test_a_rank_may_signal_its_own_process_group(project):
+    project.write("it.py", "import os, signal\nsignal.signal(15, signal.SIG_IGN)\nos.killpg(0, 15)")
+    project.manifest(shell={"command": ["sh", "-c", "trap '' TERM; kill 0; sleep 0.2"]}, script={"script": "it.py"})
+    assert project.run().outcomes == {"shell": "passed", "script": "passed"}

@@ -43,6 +43,10 @@ SCRIPTS = {
     "all_take_the_first": ("environ[HIP] = '0'; ask_hip.addresses()", "hides its own GPU"),
     "hides_all": ("environ[HIP] = ''; ask_hip.addresses()", "sees none of its 2 GPUs"),
     "unsets_rocr": ("del environ[ROCR]; ask_hip.addresses()", f"leave {ROCR} set"),
+    "unsets_rocr_in_a_thread": (
+        "import threading; threading.Timer(1, lambda: (environ.pop(ROCR), ask_hip.addresses())).start()",
+        f"leave {ROCR} set",
+    ),
     "unsets_rocr_for_children": ("ask_hip.addresses(); del environ[ROCR]", "2 GPUs outside its lease"),
     "unsets_rocr_under_hsa": ("os.unsetenv(ROCR); ask_hip.start_hsa()", "HSA sees 2 GPUs outside its lease"),
     "rewrites_rocr": ("environ[ROCR] = LOCAL_RANK; ask_hip.addresses()", f"choose with {HIP}"),

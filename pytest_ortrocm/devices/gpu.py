@@ -20,6 +20,7 @@ class Gpu:
     integrated: bool = False  # part of a desktop's or laptop's processor
     render_minor: int | None = None  # AMD only: the number in /dev/dri/renderD128
     kfd_id: int | None = None  # AMD only: the driver's gpu_id
+    was_unnamed: bool = False  # release 0.1 did not know its model, and so called it by its architecture
 
     @property
     def nominal_gib(self) -> int | None:
@@ -29,3 +30,7 @@ class Gpu:
     @property
     def sku(self) -> str:
         return f"{self.model}_{self.nominal_gib}G" if self.vram else self.model
+
+    @property
+    def former_sku(self) -> str:
+        return self.sku.replace(self.model, self.arch) if self.was_unnamed else self.sku

@@ -27,6 +27,7 @@ MODELS = {
     0x75A0: "MI350X",
     0x75A3: "MI355X",
 }
+_NAMED_SINCE_0_2 = (0x74A9, 0x74B9, 0x74BD)
 # The topology does not say whether a GPU is integrated, but these architectures exist only inside processors.
 INTEGRATED_ARCHS = {
     *("gfx801", "gfx810", "gfx902", "gfx909", "gfx90c"),
@@ -134,9 +135,16 @@ def _pci_address(facts: dict[str, int]) -> str:
     return f"{facts.get('domain', 0):04x}:{location >> 8 & 0xFF:02x}:{location >> 3 & 0x1F:02x}.{location & 7}"
 
 
+def _vram(node: Path) -> int | None:
+    try:
+        banks = [_properties(path) for path in node.glob("mem_banks/*/properties")]
+    except OSError:
+        return None
+    return sum(bank.get("size_in_bytes", 0) for bank in banks if bank.get("heap_type") in _VRAM_HEAPS) or None
+
+
 def _gpu(index: int, node: Path, facts: dict[str, int]) -> Gpu:
     arch = _arch(facts)
-    banks = map(_properties, node.glob("mem_banks/*/properties"))
     has_cpu_cores = bool(facts.get("cpu_cores_count"))  # old kernels list an APU's CPU and GPU as one node
     return Gpu(
         index=index,
@@ -144,10 +152,11 @@ def _gpu(index: int, node: Path, facts: dict[str, int]) -> Gpu:
         arch=arch,
         model=MODELS.get(facts.get("device_id", 0), arch),
         uuid=f"GPU-{facts['unique_id']:016x}" if facts.get("unique_id") else Gpu.uuid,
-        vram=sum(bank.get("size_in_bytes", 0) for bank in banks if bank.get("heap_type") in _VRAM_HEAPS) or None,
+        vram=_vram(node),
         group=f"{facts['hive_id']:x}" if facts.get("hive_id") else "",
         pci=_pci_address(facts),
         integrated=arch in INTEGRATED_ARCHS or has_cpu_cores,
         render_minor=facts["drm_render_minor"],
         kfd_id=read_number(node / "gpu_id"),
+        was_unnamed=facts.get("device_id") in _NAMED_SINCE_0_2,
     )

@@ -23,8 +23,9 @@ _COLLECTIVE_ERROR = re.compile(
     r"Timed out waiting \d+ms for|Watchdog caught collective|op\.preamble|Detected mismatch between collectives"
 )
 _OUT_OF_MEMORY = re.compile(
-    r"OutOfMemory|(HIP|CUDA)( error:| failure \d+:)? out of memory|\bMemoryError|std::bad_alloc|ErrorMemoryAllocation"
-    r"|Failed to allocate memory|can't allocate memory|_STATUS_ALLOC_FAILED|smaller than requested bytes"
+    r"(?m)^[\w.]*(OutOf)?MemoryError\b|(HIP|CUDA)( error:| failure \d+:)? out of memory|std::bad_alloc"
+    r"|Error(OutOfMemory|MemoryAllocation)|Failed to allocate memory|can't allocate memory|_STATUS_ALLOC_FAILED"
+    r"|smaller than requested bytes"
 )
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 

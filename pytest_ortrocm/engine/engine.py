@@ -58,7 +58,7 @@ class Engine:
 
         supply = settings.backend.supply
         patience = max(_LEAST_MEMORY_PATIENCE, 2 * settings.options.grace)
-        health = GpuHealth(supply.inventory, settings.environ, patience)
+        health = GpuHealth(supply.inventory, settings.environ, patience, settings.workers_folder)
         self._services = Services(
             settings, self.events.put, ForkServers(settings, folder), health, FailureLimit(settings.maxfail)
         )
@@ -181,7 +181,7 @@ class Engine:
     def _leave_out_lost_gpus(self, survey: Survey) -> None:
         """Jobs go on without the GPUs that are stuck or set aside, and fail if they cannot."""
         stuck = self._leasing.stuck_keys(survey)
-        set_aside = dict(self._services.health.set_aside)
+        set_aside = self._services.health.set_aside
         if not (stuck or set_aside):
             return
         for request, run in list(self._waiting.items()):

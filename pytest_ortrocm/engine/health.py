@@ -3,16 +3,20 @@
 import logging
 import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
 
 from pytest_ortrocm.clock import CLOCK
 from pytest_ortrocm.devices.gpu import Gpu
 from pytest_ortrocm.devices.inventory import Inventory
 from pytest_ortrocm.devices.state import GpuMonitor, GpuState
+from pytest_ortrocm.files import read_text, write_text
 from pytest_ortrocm.schedule.memory import is_filled, noise
 from pytest_ortrocm.words import count, size
 
 UNLIMITED = 2**60  # the free bytes of an emulated GPU
 _POLL = 0.02
+_LOST = "it was lost, or needs a reset"
+_SET_ASIDE = ".set-aside"
 
 log = logging.getLogger(__name__)
 
@@ -20,12 +24,27 @@ log = logging.getLogger(__name__)
 class GpuHealth:
     """What one run knows of its GPUs' state. Any thread may use it. What cannot be read changes nothing."""
 
-    def __init__(self, inventory: Inventory, environ: Mapping[str, str], patience: float) -> None:
+    def __init__(
+        self, inventory: Inventory, environ: Mapping[str, str], patience: float, workers_folder: Path | None = None
+    ) -> None:
         self.monitor = GpuMonitor(inventory, environ)
-        self.set_aside: dict[str, str] = {}  # the reason, by key
+        self._set_aside: dict[str, str] = {}
+        self._workers_folder = workers_folder
         self._emulated = inventory.emulated
         self._patience = patience  # for a driver to free a launch's memory
         self._foreign_use: dict[str, int] = {}  # the bytes in use when the GPU was last seen without a lease
+
+    @property
+    def set_aside(self) -> dict[str, str]:
+        """The reason, by key. That includes the GPUs that other xdist workers of this run have set aside."""
+        for path in self._workers_folder.glob(f"*{_SET_ASIDE}") if self._workers_folder else ():
+            self._set_aside.setdefault(path.stem, read_text(path))
+        return dict(self._set_aside)
+
+    def put_aside(self, gpu: Gpu, reason: str) -> None:
+        self._set_aside[gpu.key] = reason
+        if self._workers_folder:
+            write_text(self._workers_folder / f"{gpu.key}{_SET_ASIDE}", reason)
 
     def look(self, gpus: Iterable[Gpu], leased: Collection[str]) -> tuple[set[str], set[str]]:
         """The keys of the GPUs of which others use a part, and of those that they have largely filled."""
@@ -73,6 +92,9 @@ class GpuHealth:
                 leftovers[gpu] = used - state.used
         return leftovers
 
+    def lost(self, gpus: Sequence[Gpu]) -> dict[Gpu, str]:
+        return {gpu: _LOST for gpu, state in self.states(gpus).items() if state.lost}
+
     def damage(self, before: Mapping[Gpu, GpuState]) -> dict[Gpu, str]:
         """The GPUs whose hardware has failed since ``before``, with the reason."""
         reasons = {}
@@ -80,7 +102,7 @@ class GpuHealth:
             now = self.monitor.state(gpu)
             errors = _growth(earlier.ecc_errors, now.ecc_errors)
             if now.lost:
-                reasons[gpu] = "it was lost, or needs a reset"
+                reasons[gpu] = _LOST
             elif errors:
                 reasons[gpu] = f"it gained {count(errors, 'uncorrectable ECC error')}"
             elif _growth(earlier.resets, now.resets):

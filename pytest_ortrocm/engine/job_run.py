@@ -99,6 +99,11 @@ class JobRun:
         self.lease = lease
         self.needs_another_lease = False
         try:
+            lost = self.services.health.lost(lease.gpus)
+            if lost:
+                self.set_aside(lost)
+                self.needs_another_lease = True
+                return
             if job.admitted.data:
                 check_paths(job.admitted)
             if job.attempt:
@@ -239,7 +244,7 @@ class JobRun:
         """Keep GPUs out of the rest of the run. What is left of this job moves to others."""
         for gpu, reason in reasons.items():
             if gpu.key not in self.services.health.set_aside:
-                self.services.health.set_aside[gpu.key] = reason
+                self.services.health.put_aside(gpu, reason)
                 self.services.emit(events.GpuSetAside(gpu, reason))
 
     def lost_lock(self) -> Problem | None:

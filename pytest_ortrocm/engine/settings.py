@@ -28,6 +28,7 @@ class Settings:
     update_baselines: bool = False
     stream_output: bool = False
     maxfail: int = 0
+    workers_folder: Path | None = None  # under xdist, where the engines of one run can meet
 
 
 def read_grace(environ: Mapping[str, str]) -> float:

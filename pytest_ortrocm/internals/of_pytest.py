@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -18,7 +18,8 @@ from pytest_ortrocm.internals import private
 if TYPE_CHECKING:
     from pluggy import HookImpl
 
-    HookFilter = Callable[[str, Sequence[HookImpl], Mapping[str, Any]], Sequence[HookImpl]]
+    CallHooks = Callable[[Sequence[HookImpl]], Any]
+    Interceptor = Callable[[str, Sequence[HookImpl], Mapping[str, Any], CallHooks], Any]
 
 _partly_run_key = pytest.StashKey[set[str]]()
 
@@ -86,16 +87,16 @@ def may_be_another_in_ranks(item: pytest.Item) -> bool:
     An id such as ``cfg0`` is a position. If the values come from a set, their order depends on the hash seed, and
     this process's own cannot be passed on.
     """
-    if not _has_positional_id(item) or os.environ.get("PYTHONHASHSEED", "").isdecimal():
+    if not has_positional_id(item) or os.environ.get("PYTHONHASHSEED", "").isdecimal():
         return False
     stash = item.session.stash
     if _partly_run_key not in stash:
-        running = [other for other in item.session.items if _has_positional_id(other) and not _held_back_here(other)]
+        running = [other for other in item.session.items if has_positional_id(other) and not _held_back_here(other)]
         stash[_partly_run_key] = {_function_of(other) for other in running}
     return _function_of(item) in stash[_partly_run_key] and _held_back_here(item) is not None
 
 
-def _has_positional_id(item: pytest.Item) -> bool:
+def has_positional_id(item: pytest.Item) -> bool:
     callspec = getattr(item, "callspec", None)
     if callspec is None:
         return False
@@ -121,18 +122,37 @@ def _held_back_here(item: pytest.Item) -> str | None:
     return None
 
 
-def filter_hook_calls(config: pytest.Config, names: frozenset[str], choose: HookFilter) -> None:
-    """Let ``choose`` pick the implementations for each call of these hooks, whoever makes the call."""
+def intercept_hook_calls(config: pytest.Config, names: Collection[str], intercept: Interceptor) -> None:
+    """Let ``intercept`` make each call of these hooks, whoever asks for it, with the implementations it chooses."""
     manager = config.pluginmanager
     call = private(manager, "_inner_hookexec", "pluggy")
 
-    def filtered(name: str, implementations: Sequence[HookImpl], arguments: Mapping[str, Any], first: bool) -> Any:
+    def intercepted(name: str, implementations: Sequence[HookImpl], arguments: Mapping[str, Any], first: bool) -> Any:
         __tracebackhide__ = True
-        if name in names:
-            implementations = choose(name, implementations, arguments)
-        return call(name, implementations, arguments, first)
+        if name not in names:
+            return call(name, implementations, arguments, first)
 
-    manager._inner_hookexec = filtered  # type: ignore[assignment]
+        def call_chosen(chosen: Sequence[HookImpl]) -> Any:
+            __tracebackhide__ = True
+            return call(name, chosen, arguments, first)
+
+        return intercept(name, implementations, arguments, call_chosen)
+
+    manager._inner_hookexec = intercepted  # type: ignore[assignment]
+
+
+def stop_selecting(config: pytest.Config) -> None:
+    """Keep pytest from acting on ``-k`` and ``-m``."""
+
+    def without_selection(_name: str, hooks: Sequence[HookImpl], _arguments: object, call: CallHooks) -> Any:
+        return call([hook for hook in hooks if hook.plugin_name != "mark"])
+
+    intercept_hook_calls(config, ["pytest_collection_modifyitems"], without_selection)
+
+
+def load_conftests(session: pytest.Session, folder: Path) -> None:
+    """Listing a folder loads its conftests, and imports nothing else."""
+    _get(runner, "collect_one_node")(pytest.Dir.from_parent(session, path=folder))
 
 
 def base_temp(config: pytest.Config) -> Path | None:

@@ -15,7 +15,9 @@ from pytest_ortrocm.plugin.context import Context
 from pytest_ortrocm.plugin.entries import Entry
 from pytest_ortrocm.rank.options import controller_options
 
-_NAMES_A_PATH = re.compile(r"dir|path|file|root|folder")
+_MAY_NAME_A_PATH = re.compile(r"dir|path|file|root|folder|data")
+_NAMES_A_PATH = re.compile(r"(dir|directory|path|folder|(?<!pro)file)$")
+_NO_PLAIN_PATH = re.compile(r"^[-~$]|[:,=]")
 
 
 @dataclass(frozen=True)
@@ -95,11 +97,13 @@ class CommandLine:
 
     def _seen_from(self, cwd: str, action: argparse.Action, value: str) -> str:
         """A relative path means what it does in the user's shell."""
-        if not value or Path(cwd) == self._shell or os.path.isabs(value):
+        if not value or Path(cwd) == self._shell or action.choices or action.dest == "plugins":
             return value
-        looks_like_one = "/" in value or "." in value or _NAMES_A_PATH.search(action.dest) or action.type is Path
-        if looks_like_one and action.dest != "plugins" and os.path.exists(self._shell / value):
-            return str(self._shell / value)
+        takes_a_path = action.type is Path or (action.type in (None, str) and _NAMES_A_PATH.search(action.dest))
+        is_one = takes_a_path and not _NO_PLAIN_PATH.search(value)
+        may_be_one = "/" in value or "." in value or _MAY_NAME_A_PATH.search(action.dest)
+        if is_one or (may_be_one and os.path.exists(self._shell / value)):
+            return os.path.join(self._shell, value)
         return value
 
     def repeat(self, entry: Entry, case: str = "") -> str:

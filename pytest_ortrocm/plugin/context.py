@@ -47,7 +47,8 @@ class Context:
         self.entries: dict[pytest.Item, Entry] = {}  # the selected ones, in order
         self.markers: list[str] = []  # those that we registered
         self.first_submitted = math.inf  # when this pytest first had something to launch
-        self._known_markers = {marker_name(line) for line in config.getini("markers")}
+        self.projects_markers = {marker_name(line) for line in config.getini("markers")}
+        self._known_markers = set(self.projects_markers)
         self._folder_numbers = itertools.count(1)
 
         default_exclusions = config.rootpath / DEFAULT_FILE
@@ -110,6 +111,7 @@ class Context:
             update_baselines=bool(self.option("update_baselines")),
             stream_output=pytest_option("capture", None) in ("no", "tee-sys"),
             maxfail=pytest_option("maxfail", 0) or 0,
+            workers_folder=of_xdist.shared_folder(self.config),
         )
 
     def _terminal_for_debuggers(self) -> str:
@@ -164,6 +166,12 @@ class Context:
             return reachable or Path(tempfile.mkdtemp(prefix="ortrocm-", dir=of_pytest.base_temp(self.config)))
         except OSError as error:
             raise pytest.UsageError(f"cannot make a folder for the logs ({error}); name one with --basetemp") from None
+
+    @cached_property
+    def shared_folder(self) -> Path:
+        """For what the launches of a run have in common, also those of different xdist workers."""
+        of_workers = of_xdist.shared_folder(self.config) if self.backend.is_local else None
+        return of_workers or self.folder
 
     def new_folder(self, name: str) -> Path:
         """A name for one attempt's logs. The folder is made when something starts."""

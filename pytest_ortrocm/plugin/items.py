@@ -67,6 +67,7 @@ class CaseItem(ManifestItem):
 
 
 class _Collects:
+    obj = ModuleType("suites")  # hooks take an item's parent for a module or a class
     find_children: Callable[[Any], Iterable[pytest.Item | pytest.Collector]]
 
     def collect(self) -> Iterable[pytest.Item | pytest.Collector]:

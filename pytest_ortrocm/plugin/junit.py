@@ -37,7 +37,7 @@ class JUnit:
         if emulated is not None:
             writer.add_global_property("rocm_emulated", f"{emulated} GPUs emulated on the CPU")
         if folded:
-            writer.add_global_property("rocm_folded", f"{count(folded)} folded onto {len(self.context.supply.pool)}")
+            writer.add_global_property("rocm_folded", f"{count(folded)} folded onto {self.context.supply.size}")
         for number, error in enumerate(self.context.notes.errors, 1):
             self._write("pytest-ortrocm", "", Case(f"error {number}", "notrun", first_line(error), error))
 

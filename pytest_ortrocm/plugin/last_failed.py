@@ -7,8 +7,10 @@ import pytest
 from pytest_ortrocm.internals import of_pytest
 from pytest_ortrocm.plugin.context import Context
 from pytest_ortrocm.plugin.facts import Facts, facts_on
+from pytest_ortrocm.plugin.items import SuiteItem
 
 _CACHE_KEY = "ortrocm/passed-cases-v1"  # for each suite that failed: the cases that need not run again
+_outdated_key = pytest.StashKey[set[str]]()  # the suites of which a case has failed since
 
 
 def _stored(config: pytest.Config) -> dict[str, list[str]]:
@@ -16,7 +18,9 @@ def _stored(config: pytest.Config) -> dict[str, list[str]]:
     stored = cache.get(_CACHE_KEY, {}) if cache else {}
     if not isinstance(stored, dict):
         return {}
-    return {nodeid: list(map(str, names)) for nodeid, names in stored.items() if isinstance(names, list)}
+    outdated = config.stash.get(_outdated_key, ())
+    lists = {nodeid: names for nodeid, names in stored.items() if isinstance(names, list) and nodeid not in outdated}
+    return {nodeid: list(map(str, names)) for nodeid, names in lists.items()}
 
 
 def failed_ids(config: pytest.Config) -> set[str]:
@@ -37,6 +41,26 @@ class LastFailed:
     def __init__(self, context: Context) -> None:
         self.config = context.config
         self._updates: dict[str, set[str]] = {}
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_make_collect_report(self) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        suites = {node.nodeid: node for node in report.result if isinstance(node, SuiteItem)}
+        if suites:
+            self._take_over_failed_cases(suites)
+        return report
+
+    def _take_over_failed_cases(self, suites: dict[str, SuiteItem]) -> None:
+        """A case that failed as an item of its own, under ``--rocm-cases``, now counts as a failure of its suite."""
+        failed = of_pytest.last_failed(self.config)
+        for key in list(failed):
+            file, name, *case = [*str(key).split("::", 2), ""]
+            suite = suites.get(f"{file}::{name}")
+            if suite and any(case):
+                del failed[key]
+                failed[getattr(suite, "id", suite.nodeid)] = True
+                self._updates[suite.nodeid] = set()
+                suite.config.stash.setdefault(_outdated_key, set()).add(suite.nodeid)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None]:
@@ -64,8 +88,7 @@ class LastFailed:
         cache = getattr(self.config, "cache", None)
         if not (cache and self._updates):
             return
-        before = _stored(self.config)
-        table = {**before, **{nodeid: sorted(names) for nodeid, names in self._updates.items()}}
+        table = _stored(self.config) | {nodeid: sorted(names) for nodeid, names in self._updates.items()}
         table = {nodeid: names for nodeid, names in table.items() if names}
-        if table != before:
+        if table != cache.get(_CACHE_KEY, {}):
             cache.set(_CACHE_KEY, table)

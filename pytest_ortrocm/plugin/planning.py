@@ -94,7 +94,7 @@ class Planner:
         suite = entry.suite
         supply = self.context.supply
         has_real_gpus = bool(supply.pool) and not supply.inventory.emulated and not self.context.option("fold")
-        foldable = suite.nodes == 1 and len(supply.pool) < suite.least_gpus <= suite.ranks_on(suite.least_gpus)
+        foldable = suite.nodes == 1 and supply.size < suite.least_gpus <= suite.ranks_on(suite.least_gpus)
         if skip.want == "GPUs" and has_real_gpus and foldable:
             return f"{skip.reason}; --rocm-fold={suite.least_gpus} would run it here"
         return skip.reason
@@ -250,6 +250,9 @@ class Planner:
             warning_options=list(sys.warnoptions),
             seed=self.context.seed,
             random_states={},
+            shared_folder=str(self.context.shared_folder),
+            selection={name: self.config.getoption(name) for name in ("keyword", "markexpr")},
+            conftests=[],
         )
 
     def _suite_plan(self, suite: Suite) -> PytestPlan | None:
@@ -264,6 +267,7 @@ class Planner:
             paths=list(suite.target),
             base=suite.base,
             own_args=suite.words,
+            selection=self._common_plan.selection if self.context.option("cases") else {},
             typed_options=typed,
             suite_markers=[name for name in suite.markers if name not in _MARKERS_FOR_THE_WHOLE_SUITE],
             plugin_folder=str(shell) if self.command_line.has_plugins and imports_from(shell) else "",
@@ -278,8 +282,13 @@ class Planner:
             args=[*_RANK_PLUGIN, *self.command_line.args],
             imports_from_cwd=imports_from(self.config.invocation_params.dir),
             paths=list(files),
+            conftests=self._conftests_that_modify_items(),
             random_states={key_of(node): node.stash[random_state_key] for node in drawing},
         )
+
+    def _conftests_that_modify_items(self) -> list[str]:
+        hooks = self.config.hook.pytest_collection_modifyitems.get_hookimpls()
+        return [hook.plugin_name for hook in hooks if os.path.basename(hook.plugin_name) == "conftest.py"]
 
 
 def imports_from(folder: Path) -> bool:

@@ -86,7 +86,7 @@ class Publishing:
             "host": socket.gethostname(),
             "backend": supply.inventory.backend,
             "emulated": supply.inventory.emulated,
-            "folded": len(supply.pool) if self.context.option("fold") else None,
+            "folded": supply.size if self.context.option("fold") else None,
             "sku": supply.sku(supply.pool),
             "gpus": gpus,
         }

@@ -4,29 +4,24 @@ from __future__ import annotations
 
 import builtins
 import warnings
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_ortrocm.internals import of_plugins, of_pytest
+from pytest_ortrocm.internals import of_pytest
 from pytest_ortrocm.model.result import Case, Result
 from pytest_ortrocm.plugin.context import Context
 from pytest_ortrocm.plugin.entries import Entry, Verdict
 from pytest_ortrocm.plugin.facts import facts_of
+from pytest_ortrocm.plugin.hook_filter import HookFilter
 from pytest_ortrocm.plugin.running import Running
 from pytest_ortrocm.plugin.strictness import TESTED_NOTHING
 from pytest_ortrocm.report import text
 from pytest_ortrocm.schedule.supply import Skip
 from pytest_ortrocm.words import first_line, paragraphs
 
-if TYPE_CHECKING:
-    from pluggy import HookImpl
-
-_PHASE_HOOKS = ("pytest_runtest_setup", "pytest_runtest_call", "pytest_runtest_teardown")
-_FILTERED_HOOKS = frozenset([*_PHASE_HOOKS, "pytest_runtest_protocol", "pytest_exception_interact"])
 _SHOWN_REASONS = 3
 
 
@@ -47,21 +42,7 @@ class Replay:
         self.context = context
         self.running = running
         self._phases: dict[str, _Phase] = {}  # of the item that is being reported
-        of_pytest.filter_hook_calls(context.config, _FILTERED_HOOKS, self._choose_hooks)
-
-    def _choose_hooks(self, name: str, hooks: Sequence[HookImpl], arguments: Mapping[str, Any]) -> Sequence[HookImpl]:
-        entry = self.context.entries.get(arguments.get("item") or arguments["node"])
-        if entry is None:
-            return hooks
-        if name == "pytest_exception_interact":
-            return [hook for hook in hooks if hook.plugin_name != "pdbinvoke"]  # the rank has had its debugger
-        if name == "pytest_runtest_protocol":
-            return [hook for hook in hooks if not hook.function.__module__.startswith(of_plugins.ISOLATING_PLUGINS)]
-        if of_pytest.may_be_another_in_ranks(entry.item):
-            return [hook for hook in hooks if hook.plugin is self]
-        if entry.hooks_run_in_ranks:
-            return [hook for hook in hooks if hook.plugin is self or of_pytest.applies_skip_marks(hook)]
-        return hooks
+        HookFilter(context, self).install()
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:

@@ -69,12 +69,17 @@ class Requirements:
                 continue
             if entry and not entry.manifest:
                 item.stash[entry_key] = entry
-                for name in entry.suite.automatic_markers:
-                    item.add_marker(getattr(pytest.mark, name))
+                self._add_automatic_markers(item, entry)
         if errors:
             report.outcome = "failed"
             report.longrepr = "\n".join(errors[:_MAX_ERRORS])
             report.result = []
+
+    def _add_automatic_markers(self, item: pytest.Item, entry: Entry) -> None:
+        """A test that was not written for us gets none that means something else in its project."""
+        for name in entry.suite.automatic_markers:
+            if not (item.stash.get(_given_mark, None) and name in self.context.projects_markers):
+                item.add_marker(getattr(pytest.mark, name))
 
     def read_selected(self, items: Sequence[pytest.Item]) -> None:
         self.context.entries.clear()

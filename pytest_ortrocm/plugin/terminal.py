@@ -101,7 +101,7 @@ class Terminal:
         if supply.inventory.emulated:
             yield "This run was emulated: it computed on the CPU, and tested no GPU."
         if fold and supply.pool:
-            yield f"This run was folded: {count(fold)} were put on {len(supply.pool)}, and tested no link between GPUs."
+            yield f"This run was folded: {count(fold)} were put on {supply.size}, and tested no link between GPUs."
         if not self._header_shown:
             yield from supply.inventory.losses
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_ortrocm.plugin import options
-from pytest_ortrocm.rank.identity import Node, number_duplicates
+from pytest_ortrocm.rank.identity import Node, fix_identities
 from pytest_ortrocm.rank.marks import DEFAULT_MARKER, parametrize_sizes
 from pytest_ortrocm.spec.search import find_manifests, is_manifest
 
@@ -105,7 +105,7 @@ class Watcher:
         report = yield
         if random.getstate() != random_state:
             collector.stash[random_state_key] = random_state
-        number_duplicates(report.result)
+        fix_identities(report.result)
         collector.stash[children_key] = list(report.result)
         items = [node for node in report.result if isinstance(node, pytest.Item)]
         if self._may_be_ours(items):

@@ -57,6 +57,9 @@ class PytestPlan(Message):
     warning_options: list[str]  # the interpreter's -W
     seed: int
     random_states: dict[str, tuple[object, ...]]  # by collector: the state of ``random`` when the controller ran it
+    shared_folder: str  # every launch of the run can reach it
+    selection: dict[str, str]  # the controller's -k and -m, where they select cases
+    conftests: list[str]  # to load besides those of ``paths``
     plugin_folder: str = ""  # where the controller found the plugins that were typed with -p
     list_marks: bool = False
 

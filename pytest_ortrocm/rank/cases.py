@@ -17,6 +17,7 @@ from pytest_ortrocm.protocol.orders import PytestPlan, RunCases
 from pytest_ortrocm.rank.identity import key_of, made_unique
 from pytest_ortrocm.rank.listing import Listing
 from pytest_ortrocm.rank.marks import merged_arguments, our_marks
+from pytest_ortrocm.rank.parameter_order import in_agreed_order
 from pytest_ortrocm.rank.verdicts import verdict_of
 from pytest_ortrocm.spec.extensions import LAUNCHERS, ONE_PROCESS
 
@@ -56,9 +57,10 @@ class Cases:
         keys = [key_of(item) for item in session.items]
         if self.plan.base:
             keys = made_unique(keys)
-        items = dict(zip(keys, session.items, strict=True))
+        to_run = in_agreed_order(session.items, self.plan.shared_folder)
+        items = dict(zip(keys, to_run, strict=True))
         shadowed = rank.preloaded.shadowed() if rank.preloaded else None
-        cases = self.listing.cases(session.items, keys)
+        cases = self.listing.cases(keys, session.items, to_run)
         rank.report(events.Collected(cases=cases, shadowed=shadowed, log_sizes=rank.log_sizes(), time=channel.now()))
         for order in self._orders():
             for key, following in zip(order.keys, [*order.keys[1:], order.following], strict=True):
@@ -83,7 +85,10 @@ class Cases:
 
     def _run_case(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
         """Returns whether it simply passed."""
+        while_collecting = self._progress.warnings
         progress = self._progress = _Progress()
+        if self.plan.base and not self._number:  # the controller has not collected a suite's files itself
+            progress.warnings = while_collecting
         self._number += 1
         inspection.case_started()
         gpu_runtime.reset_peak_memory()
@@ -207,7 +212,9 @@ class Cases:
 
             post_mortem_if_first(self.rank, f"{self._number}-{call.when}", report.longreprtext, call.excinfo.tb)
 
-    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
+        if when == "config":
+            return
         # The controller cannot import the category, so it gets the nearest one that it has.
         category = warning_message.category
         known = next(base for base in category.__mro__ if base.__module__ in ("builtins", "pytest"))

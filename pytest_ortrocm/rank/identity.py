@@ -10,11 +10,14 @@ import pytest
 
 Node = pytest.Item | pytest.Collector
 _occurrence = pytest.StashKey[int]()
+_first_name = pytest.StashKey[tuple[int, str]]()  # with the id of its node, because a copy shares the stash
 _USUAL_COLLECTORS = (pytest.Module, pytest.Package, pytest.Dir)
 
 
-def number_duplicates(siblings: Sequence[Node]) -> None:
-    """Call this on what a collector yields, before anything reorders or drops it."""
+def fix_identities(siblings: Sequence[Node]) -> None:
+    """Call this on what a collector yields, before anything reorders, renames or drops it."""
+    for node in siblings:
+        node.stash.setdefault(_first_name, (id(node), node.name))
     if len({node.name for node in siblings}) == len(siblings):
         return
     seen: Counter[tuple[object, ...]] = Counter()
@@ -30,7 +33,8 @@ def key_of(node: Node) -> str:
         if type(node) not in _USUAL_COLLECTORS:  # a file's doctests and its tests have a collector each
             key += f"<{type(node).__name__}>"
     else:
-        key = f"{key_of(node.parent)}::{node.name}"
+        owner, name = node.stash.get(_first_name, (0, ""))
+        key = f"{key_of(node.parent)}::{name if owner == id(node) else node.name}"
     occurrence = node.stash.get(_occurrence, 0)
     return f"{key}#{occurrence}" if occurrence else key
 

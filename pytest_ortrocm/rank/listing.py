@@ -8,7 +8,7 @@ import pytest
 from pytest_ortrocm.helpers.this_rank import clip
 from pytest_ortrocm.protocol.events import FoundCase, Mark
 from pytest_ortrocm.protocol.orders import PytestPlan
-from pytest_ortrocm.rank.identity import Node, key_of, number_duplicates
+from pytest_ortrocm.rank.identity import Node, fix_identities, key_of
 from pytest_ortrocm.rank.marks import marked_timeout, merged_arguments, our_marks, parametrize_sizes
 from pytest_ortrocm.rank.verdicts import verdict_of
 
@@ -28,7 +28,7 @@ class Listing:
         self, collector: pytest.Collector
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         report = yield
-        number_duplicates(report.result)
+        fix_identities(report.result)
         return report
 
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_make_collect_report")
@@ -46,11 +46,12 @@ class Listing:
         for name in self._plan.suite_markers:
             item.add_marker(name)
 
-    def cases(self, items: list[pytest.Item], keys: list[str]) -> list[FoundCase]:
-        return [*map(self._describe, items, keys), *self._uncollected]
+    def cases(self, keys: list[str], named: list[pytest.Item], to_run: list[pytest.Item]) -> list[FoundCase]:
+        """``to_run`` differs from ``named`` where parameters follow another process's order."""
+        return [*map(self._describe, keys, map(self._name, named), to_run), *self._uncollected]
 
-    def _describe(self, item: pytest.Item, key: str) -> FoundCase:
-        found = FoundCase(key=key, name=self._name(item))
+    def _describe(self, key: str, name: str, item: pytest.Item) -> FoundCase:
+        found = FoundCase(key=key, name=name)
         if our_marks(item, self._plan.marker):
             found.marked = True
         if not self._plan.base:

@@ -17,6 +17,7 @@ from pytest_ortrocm.internals import of_plugins, of_pytest
 from pytest_ortrocm.protocol.orders import PytestPlan
 from pytest_ortrocm.rank import options
 from pytest_ortrocm.rank.cases import Cases
+from pytest_ortrocm.rank.controller_view import ControllerView
 from pytest_ortrocm.rank.listing import Listing
 from pytest_ortrocm.rank.seeds import Seeds
 from pytest_ortrocm.rank.wide_teardown import WideTeardown
@@ -64,7 +65,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
 
     listing = Listing(plan)
     cases = Cases(rank, plan, listing)
-    for plugin in (listing, cases, Session(rank, plan, cases)):
+    for plugin in (listing, cases, ControllerView(plan), Session(rank, plan, cases)):
         config.pluginmanager.register(plugin)
     status = yield
     if isinstance(status, _Explained):

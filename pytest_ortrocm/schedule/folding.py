@@ -17,7 +17,7 @@ class FoldedSupply(LocalSupply):
     def header(self) -> list[str]:
         if not self.pool:
             return super().header()
-        return [*super().header(), f"{count(self.pretended)} folded onto {len(self.pool)}"]
+        return [*super().header(), f"{count(self.pretended)} folded onto {self.size}"]
 
     def _place(self, suite: Suite, one_model: bool, one_arch: bool) -> Placement:
         if not suite.least_gpus or not self.pool:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from pytest_ortrocm.devices.gpu import Gpu
+from pytest_ortrocm.devices.inventory import describe
 from pytest_ortrocm.devices.readings import GpuState
 from pytest_ortrocm.schedule.policy import Limits
 from pytest_ortrocm.schedule.supply import Placement, Skip, Supply, has_memory, needs
@@ -63,16 +64,22 @@ class LocalSupply(Supply):
         notes = [f"GPU {gpu.index} has {self.filled[gpu.key]}; it is leased only if no other will do" for gpu in filled]
         return [*super().header(), *notes]
 
+    def _with_memory(self, suite: Suite, gpus: list[Gpu]) -> list[Gpu]:
+        gpus = super()._with_memory(suite, gpus)
+        if not suite.vram:
+            return gpus
+        large = [gpu for gpu in gpus if gpu.vram is None or has_memory(gpu, suite.vram)]
+        if len(large) >= suite.least_gpus:
+            return large
+        largest = max(gpu.vram or 0 for gpu in gpus)
+        found = f"this run has {describe(self.pool)}" if large else f"the largest here has {size(largest)}"
+        raise Skip(f"{needs(suite)} with vram {size(suite.vram)}; {found}", "GPUs")
+
     def _place(self, suite: Suite, one_model: bool, one_arch: bool) -> Placement:
         placement = super()._place(suite, one_model, one_arch)
-        eligible = placement.eligible
-        if suite.vram and placement.gpus:
-            eligible = tuple(gpu for gpu in eligible if gpu.vram is None or has_memory(gpu, suite.vram))
-            if len(eligible) < suite.least_gpus:
-                largest = max(gpu.vram or 0 for gpu in placement.eligible)
-                raise Skip(f"{needs(suite)} with vram {size(suite.vram)}; the largest here has {size(largest)}", "GPUs")
         if suite.gpus != "all":
-            return replace(placement, eligible=eligible)
+            return placement
+        eligible = placement.eligible
         clean = tuple(gpu for gpu in eligible if gpu.key not in self.filled)
         if len(clean) >= suite.min_gpus:
             eligible = clean

@@ -71,6 +71,11 @@ class Supply:
     def archs(self) -> set[str]:
         return {gpu.arch for gpu in self.pool}
 
+    @property
+    def size(self) -> int:
+        """How many of the pool's GPUs a suite without ``arch`` may get."""
+        return len(prefer_cards(self.pool))
+
     def header(self) -> list[str]:
         """The lines that tell the user what the run has to work with."""
         lines = [self._headline(), *integrated_notes(self.inventory)]
@@ -136,7 +141,7 @@ class Supply:
         if len(eligible) >= suite.least_gpus:
             return eligible
         left_out = [f"{_name(gpu)} is integrated, and is not leased" for gpu in matching if gpu not in eligible]
-        enough_without_arch = len(prefer_cards(self.pool)) >= suite.least_gpus
+        enough_without_arch = self.size >= suite.least_gpus
         if self.pool and (enough_without_arch or not eligible):
             reason = f"{needs(suite)} of arch {' or '.join(suite.arch)}; this run has {describe(self.pool)}"
             want = "GPUs" if UNKNOWN_ARCH in self.archs else None  # such a GPU may be just what the suite is for

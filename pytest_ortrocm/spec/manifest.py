@@ -37,10 +37,12 @@ class Manifest:
 
     def variables(self, given: Mapping[str, str], built_in: Mapping[str, str], shell: Path) -> Variables:
         defaults = dict(self.vars)
-        for model, overrides in self.model_vars.items():
-            if fnmatchcase(built_in.get("sku", "").casefold(), model.casefold()):
-                defaults.update(overrides)
+        for overrides in self.tables_for(built_in.get("sku", "")):
+            defaults.update(overrides)
         return Variables(defaults, given, built_in, self.path.parent, shell)
+
+    def tables_for(self, sku: str) -> list[dict[str, str]]:
+        return [table for model, table in self.model_vars.items() if fnmatchcase(sku.casefold(), model.casefold())]
 
     def names_behind(self, *templates: str) -> set[str]:
         """Every var that the strings use, directly or through other vars; ``sku`` if one depends on the model."""

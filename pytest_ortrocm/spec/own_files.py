@@ -18,6 +18,7 @@ from pytest_ortrocm.spec.variables import EmptyVar, Variables
 
 _RUNS_A_SCRIPT = re.compile(r"python[\d.]*|torchrun|deepspeed|accelerate|torch\.distributed\.(run|launch)|mpi4py")
 _RUNS_TESTS = ("pytest", "py.test", "unittest")
+_JOINED_MODULE = re.compile(r"-m[\w.]{2,}")
 _LONE_OPTION = re.compile(r"-\w|--[^=]+")  # it has no value joined to it
 
 
@@ -82,17 +83,20 @@ def _templates(defaults: dict[str, Any], own: dict[str, Any], switches: Collecti
 
 def _run_by(command: Sequence[str], switches: Collection[str]) -> list[str]:
     """The Python files that a command runs."""
-    runs_script = False
-    for position, word in enumerate(command):
+    words = [part for word in command for part in (("-m", word[2:]) if _JOINED_MODULE.fullmatch(word) else (word,))]
+    runner = ""  # what would run the next file as a script
+    for position, (before, word) in enumerate(pairwise(["", *words])):
         name = os.path.basename(word)
         if name in _RUNS_TESTS:
-            return _test_files(command[position + 1 :], switches)
-        if _RUNS_A_SCRIPT.fullmatch(name) or (name == "coverage" and "run" in command):
-            runs_script = True
-        elif word in ("-m", "-c"):
-            runs_script = False
+            return _test_files(words[position + 1 :], switches)
+        if _RUNS_A_SCRIPT.fullmatch(name) or (name == "coverage" and "run" in words):
+            runner = name
         elif word.endswith(".py"):
-            return [word] if runs_script or position == 0 else []
+            return [word] if runner or position == 0 else []
+        elif word in ("-m", "-c"):
+            runner = ""
+        elif runner.startswith("python") and not word.startswith("-") and before not in ("-W", "-X"):
+            runner = ""  # this is the script, whatever it is called
     return []
 
 

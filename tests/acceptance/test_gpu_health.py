@@ -142,3 +142,40 @@ def test_a_case_that_runs_out_of_memory_after_others_is_run_again_alone(project)
     assert list(run.outcomes.values()) == ["passed"] * 3 + ["failed"]
     assert "test_innocent ran out of memory after other tests, and passed when run again alone" in run.out
     assert (project.path / "tries").read_text() == "xx"
+
+
+def test_a_failure_that_only_mentions_memory_gets_no_second_try(machine):
+    tests = """
+        import pytest
+        pytestmark = pytest.mark.rocm(gpus=1)
+        SPOILED = []
+        def test_spoils(): SPOILED.append(1)
+        def test_quotes(): assert not SPOILED, "expected HIP out of memory"
+        def test_host(): bytearray(2**60 * len(SPOILED))
+        """
+    machine.write("test_it.py", tests)
+    assert machine.run().outcomes == {"test_spoils": "passed", "test_quotes": "failed", "test_host": "failed"}
+
+
+def test_every_xdist_worker_leaves_a_gpu_that_one_has_set_aside(machine):
+    tests = """
+import pytest
+@pytest.mark.parametrize("number", range(6))
+@pytest.mark.rocm(gpus=1, isolate=True)
+def test_it(number):
+    if os.environ["ORTROCM_DEVICES"] == "0":
+        assert not (HERE / "harmed.mark").exists()
+        set_ecc_errors(1)
+        mark("harmed")
+"""
+    machine.code("test_it.py", GPU_STATE + tests)
+    machine.use_plugins("xdist.plugin")
+    machine.set_gpu_state(1, used=8 * GIB)  # so that every worker would prefer GPU 0
+    run = machine.run("-n2", "--rocm-jobs=1")
+    assert (run.status, run.out.count("GPU 0 was set aside")) == (0, 1)
+
+
+def test_a_gpu_that_was_lost_while_idle_gets_no_launch(machine):
+    machine.code("harm.py", GPU_STATE + LOSE)
+    machine.manifest(harm={"script": "harm.py", "exclusive": True}, **where("a"))
+    assert (machine.run().status, machine.marked("a")) == (0, "1")

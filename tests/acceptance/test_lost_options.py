@@ -19,6 +19,8 @@ def test_typed_options_reach_suites(project, more):
             parser.addoption("--offset", type=int)
             parser.addoption("--sizes", nargs="+")
             parser.addoption("--config-path")
+            parser.addoption("--out-dir")
+            parser.addoption("--profile")
             parser.addoption("--title", default="unset")
             parser.addoption("-E", action="append")
             parser.getgroup("reporting").addoption("--grouped", action="store_true")
@@ -34,6 +36,7 @@ def test_typed_options_reach_suites(project, more):
             assert (option("experimental"), option("offset"), option("sizes")) == (True, -1, ["1", "2"])
             assert (option("title"), option("-E"), option("grouped")) == ("", ["a=b", "c d"], True)
             assert os.path.exists(option("config_path"))
+            assert (option("out_dir"), option("profile")) == (str(pytestconfig.rootpath / "new"), "fast")
             assert pytestconfig.getini("xfail_strict")
         def test_warning(): warnings.warn("old", FutureWarning)
         @pytest.mark.xfail
@@ -44,6 +47,7 @@ def test_typed_options_reach_suites(project, more):
     project.write("apart/cases.py", "def test_a(): pass")
     project.manifest(it={"pytest": "deep/cases.py", "cwd": "deep"}, apart={"pytest": "apart/cases.py"})
     own = ["--experimental", "--offset", "-1", "--sizes", "1", "2", "--config-path", "data.json", "--title", ""]
+    own += ["--out-dir=new", "--profile=fast"]
     pytests = ["-Werror::FutureWarning", "--runxfail", "-o", "xfail_strict=true"]
     run = project.run(*own, "-E", "a=b", "-vv", "-E", "c d", "--grouped", *pytests, *more)
     cases = {name: outcome for name, outcome in run.outcomes.items() if "::" in name}

@@ -39,16 +39,29 @@ def test_a_suites_file_that_is_named_outright_gets_a_warning(project):
 
 
 def test_only_what_a_suite_runs_is_hidden(project):
-    visible = ["linted", "argument", "data", "ignored", "value", "spare/test_left", "spare/helper_test"]
+    visible = [
+        "linted",
+        "joined",
+        "checked",
+        "argument",
+        "data",
+        "ignored",
+        "value",
+        "spare/test_left",
+        "spare/helper_test",
+    ]
     for name in visible:
         project.write(f"{name}.py" if "/" in name else f"test_{name}.py", f"def test_{name.replace('/', '_')}(): 1 / 0")
     project.write("test_run.py", "assert __name__ == '__main__'")
     project.write("test_more.py", "import os\ndef test_more(): assert os.environ['IN_SUITE']")
     project.write("tool.py", "")
+    project.write("check", "")
     project.write("cases.py", "def test_a(): pass")
     project.write("spare/test_kept.py", "def test_a(): pass")
     project.manifest(
         lint={"command": ["python", "-m", "py_compile", "test_linted.py"]},
+        joined={"command": ["python", "-mpy_compile", "test_joined.py"]},
+        check={"command": ["python", "-W", "error", "check", "test_checked.py"]},
         tool={"script": "tool.py", "args": ["test_argument.py"]},
         run={"command": ["python", "test_run.py", "test_data.py"]},
         cases={"pytest": "cases.py", "args": ["--ignore", "test_ignored.py", "--junit-prefix", "test_value.py"]},

@@ -37,7 +37,7 @@ NAMES = [
         lambda item: item.config.pluginmanager,
         "_inner_hookexec",
         "pluggy",
-        lambda item: of_pytest.filter_hook_calls(item.config, frozenset(), lambda _name, hooks, _arguments: hooks),
+        lambda item: of_pytest.stop_selecting(item.config),
     ),
 ]
 

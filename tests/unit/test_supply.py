@@ -9,6 +9,8 @@ from harness import change_gpu, write_topology
 from pytest_ortrocm.devices.gpu import Gpu
 from pytest_ortrocm.devices.inventory import Inventory, discover
 from pytest_ortrocm.devices.masks import apply_masks
+from pytest_ortrocm.schedule.folding import FoldedSupply
+from pytest_ortrocm.schedule.memory import LocalSupply
 from pytest_ortrocm.schedule.supply import Skip, Supply, choose_pool
 from pytest_ortrocm.spec.suite import Suite
 
@@ -146,3 +148,23 @@ def test_wsl_is_named(tmp_path):
     (tmp_path / "dev/dxg").touch()
     assert "WSL" in skip_of(discovered(tmp_path), suite()).reason
     assert "WSL" in discovered(tmp_path).header()[0]
+
+
+def test_a_budget_counts_before_an_architecture_is_chosen():
+    plain = supply("rrm")
+    local = LocalSupply(plain.inventory, plain.pool)
+    assert [gpu.index for gpu in local.place(suite(vram=40 * 2**30), one_arch=True).eligible] == [2]
+    with pytest.raises(Skip, match="needs 2 GPUs with vram 40 GiB; this run has"):
+        local.place(suite(2, vram=40 * 2**30))
+
+
+def test_folding_does_not_count_an_integrated_gpu():
+    plain = supply("imm")
+    assert FoldedSupply(plain.inventory, plain.pool, pretended=4).header()[-1] == "4 GPUs folded onto 2"
+
+
+def test_a_memory_size_that_cannot_be_read_is_unknown(tmp_path):
+    bank = write_topology(tmp_path, 1) / "2/mem_banks/0/properties"
+    bank.unlink()
+    bank.mkdir()
+    assert [gpu.vram for gpu in discover({"ORTROCM_SYSROOT": str(tmp_path)}, None, "amd").gpus] == [None]

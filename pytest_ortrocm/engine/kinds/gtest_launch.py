@@ -148,15 +148,17 @@ class GtestLaunch:
             for name, verdict in report.items()
             if verdict.outcome == "failed" and name not in self._failed
         ]
-        if self._failed and not unexplained:
-            return None
         mute = [
             rank.number
             for rank in self.launch.ranks
             if rank.status and rank.number not in self.reports and not self.progress[rank.number].prints
         ]
+        ranks = name_ranks(mute, len(self.launch.ranks)) if mute else ""
+        if self._failed and not unexplained:
+            if mute:
+                self.run.result.add_note(f"may have more failures than are shown: {ranks} failed, and told of no test")
+            return None
         if mute:
-            ranks = name_ranks(mute, len(self.launch.ranks))
             message = f"{ranks} exited with code 1, so a test failed there, but neither printed nor reported which"
         else:
             message = "failed outside any test, as in SetUpTestSuite or a global environment"

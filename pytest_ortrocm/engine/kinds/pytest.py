@@ -19,6 +19,7 @@ from pytest_ortrocm.spec.suite import Suite
 
 START_LIMIT = 120.0  # the least that marked tests get to start and collect, which no test's time-out covers
 _MOST_AHEAD = 200  # cases in one order
+_NEVER_FOR_GPU_MEMORY = ("AssertionError", "Failed", "MemoryError")  # whatever their text quotes
 
 
 def command(suite: Suite) -> list[str]:
@@ -168,7 +169,9 @@ class _Session:
     def _try_again_alone(self, turn: Turn, attempt: CaseRun) -> bool:
         """If the case ran out of memory that others may have taken, give it one more turn."""
         problem = attempt.problem
-        if not (problem and problem.out_of_memory):
+        if not (problem and problem.out_of_memory and self.launch.spec.gpu_count):
+            return False
+        if attempt.case.error in _NEVER_FOR_GPU_MEMORY:
             return False
         over_budget = out_of_memory.name_excess(problem, self.launch.spec.memory_cap, self.run.job.suite.vram)
         attempt.case.fail(problem)

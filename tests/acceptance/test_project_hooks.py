@@ -70,7 +70,7 @@ def test_values_from_a_set_of_objects_each_run_once_in_every_rank(project):
         import os, pytest
         class Config:
             def __init__(self, number): self.number = number
-            def __hash__(self): return hash((self.number, os.getpid()))  # as unforeseeable as an address
+            def __hash__(self): return hash(f"{self.number} {os.getpid()}")  # as unforeseeable as an address
 
         @pytest.mark.parametrize("config", {Config(number) for number in range(6)})
         def test_it(config, rank):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Generator
+from typing import Any
 
 import pytest
 
@@ -78,12 +79,24 @@ class Listing:
 
 
 def _plain_mark(mark: pytest.Mark) -> Mark:
-    """The mark without the arguments that only the suite's own process could understand."""
     if mark.name == "parametrize":
         return Mark(name=mark.name, args=(), kwargs={})
-    args = tuple(mark.args) if _is_plain(mark.args) else ()
-    kwargs = {key: value for key, value in mark.kwargs.items() if _is_plain(value)}
-    return Mark(name=mark.name, args=args, kwargs=kwargs)
+    kwargs = {key: _as_plain(value) for key, value in mark.kwargs.items()}
+    return Mark(name=mark.name, args=tuple(map(_as_plain, mark.args)), kwargs=kwargs)
+
+
+def _as_plain(value: Any) -> object:
+    """What only the suite's own process could understand becomes its name, or its class's.
+
+    Leaving it out would change the mark's meaning: without ``only_rerun=[OSError]``, any failure is rerun.
+    """
+    if type(value) in (list, tuple):
+        return type(value)(map(_as_plain, value))
+    if type(value) is dict:
+        return {str(key): _as_plain(item) for key, item in value.items()}
+    if _is_plain(value):
+        return value
+    return value.__name__ if isinstance(value, type) else type(value).__name__
 
 
 def _is_plain(value: object) -> bool:

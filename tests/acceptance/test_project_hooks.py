@@ -3,7 +3,7 @@
 import pytest
 from small_projects import EMULATE, lines
 
-pytestmark = [pytest.mark.usefixtures("ini_file"), pytest.mark.oldest_pytest]
+pytestmark = pytest.mark.usefixtures("ini_file")
 DEFAULT = "--rocm-default=gpus=1"
 
 RECIPES = """
@@ -42,6 +42,7 @@ def test_renamed(word): pass
 """
 
 
+@pytest.mark.oldest_pytest
 @pytest.mark.parametrize("option", [DEFAULT, "--rocm-cases"])
 def test_hooks_that_read_options_rename_items_and_keep_state(project, option):
     project.write("conftest.py", RECIPES)
@@ -51,6 +52,7 @@ def test_hooks_that_read_options_rename_items_and_keep_state(project, option):
     assert "= 1 failed, 1 passed in" in project.run(EMULATE, option, "-m", "slow or not slow").out
 
 
+@pytest.mark.oldest_pytest
 def test_a_hook_in_a_sibling_folder_reaches_the_ranks(project):
     hook = "def pytest_collection_modifyitems(items): [i.add_marker(mark.filterwarnings('error')) for i in items]"
     project.write("all/a/conftest.py", f"from pytest import mark\n{hook}")
@@ -84,9 +86,27 @@ def test_values_from_a_set_of_objects_each_run_once_in_every_rank(project):
     assert lines(project, "rank-0") == list("012345")
 
 
+@pytest.mark.oldest_pytest
 def test_last_failed_runs_a_suite_whose_case_failed_as_an_item(project):
     project.write("cases.py", "def test_good(): pass\ndef test_bad(): assert 0")
     project.write("test_other.py", "def test_other(): assert 0")
     project.manifest(it={"pytest": "cases.py"})
     project.run("--rocm-cases")
     assert project.run("--lf").outcomes["it::test_bad"] == "failed"
+
+
+def test_a_cases_mark_keeps_its_meaning_as_an_item(project):
+    tests = """
+        import pathlib, pytest
+        @pytest.mark.flaky(reruns=1, only_rerun=[ConnectionError])
+        @pytest.mark.parametrize("error", [ConnectionError, KeyError])
+        def test_once(error):
+            tried = pathlib.Path(error.__name__)
+            if not tried.exists():
+                tried.touch()
+                raise error
+        """
+    project.write("cases.py", tests)
+    project.manifest(it={"pytest": "cases.py"})
+    project.use_plugins("pytest_rerunfailures")
+    assert "= 1 failed, 1 passed, 1 rerun in" in project.run("--rocm-cases").out

@@ -18,12 +18,12 @@ from pytest_ortrocm.protocol.inspection import (
     IN_BACKWARD,
     IN_CALL,
     LEAVING,
+    SHORT_TIMEOUT,
     Answer,
     Call,
     Group,
 )
 
-SHORT_TIMEOUT = 30.0  # a group with no more patience than this is left to time out: the test may expect that
 _BIG_TRANSFER = 2**26  # bytes; over a slow network, so many can look like a standstill
 
 

@@ -210,7 +210,7 @@ class JobRun:
             self.blame_launch()
         if stop or (self._failed_cases and self.services.failure_limit.reached):
             self.halted = True
-        log.debug("%s: %s %s", self.job.label, case.name, case.outcome)
+        log.debug("%s: case %d %s", self.job.label, turn.ticket, case.outcome)  # its name may hold a secret
         self._record(turn.ticket, case, notes, stop, interrupts)
 
     def _record(

@@ -182,6 +182,8 @@ class Replay:
         entry = self.context.entries.get(item) if call.excinfo else None
         if entry and isinstance(entry.shown, Result) and call.excinfo and report.failed:
             last = call.excinfo.value
+            if isinstance(last, pytest.fail.Exception) and report.when in self._phases:
+                last.msg = self._phases[report.when].headline  # a filter would find its own words in the source lines
             for case in {case.error: case for case in entry.shown.cases if case.error}.values():
                 last.__cause__ = _stand_in(case)
                 last = last.__cause__

@@ -24,6 +24,7 @@ NATIVE_STACKS = b"n"  # the same, with native frames where a tool can read them
 REQUESTS = (STACKS, NATIVE_STACKS)
 NATIVE_PATIENCE = 5.0  # the seconds that those tools get
 _FAULTHANDLER_DEPTH = 100
+SHORT_TIMEOUT = 30.0  # a group or call with no more patience than this is left to time out: the test may expect that
 STILL = 3.0  # a process that has neither begun nor ended a collective for so many seconds stands still
 
 # What the main thread of a process waits for.

@@ -164,6 +164,15 @@ def test_expects_a_timeout(process_group):
             dist.all_reduce(torch.ones(1), group=group)
     dist.barrier()
 
+def test_expects_a_barriers_timeout(process_group):
+    if "timeout" not in __import__("inspect").signature(dist.barrier).parameters:
+        return
+    group = dist.new_group([0, 1, 2])
+    if RANK == 0:
+        with pytest.raises(RuntimeError):
+            dist.barrier(group, timeout=datetime.timedelta(seconds=12))
+    dist.barrier()
+
 def test_sees_no_change(process_group):
     assert threading.enumerate() == [threading.main_thread()]
     assert not any("inspection" in type(finder).__module__ for finder in sys.meta_path)

@@ -7,12 +7,21 @@ import dis
 import linecache
 import re
 import sys
+from datetime import timedelta
 from types import FrameType
 from typing import Any, NamedTuple
 
 from pytest_ortrocm.helpers.inspection import journal, torch_hooks
 from pytest_ortrocm.helpers.inspection.sites import BACKWARD, C10D_FILE, OURS, frames_from, function_called, is_library
-from pytest_ortrocm.protocol.inspection import FOR_DEVICE, FOR_PEER, FOR_WORK, IN_BACKWARD, IN_CALL, LEAVING
+from pytest_ortrocm.protocol.inspection import (
+    FOR_DEVICE,
+    FOR_PEER,
+    FOR_WORK,
+    IN_BACKWARD,
+    IN_CALL,
+    LEAVING,
+    SHORT_TIMEOUT,
+)
 
 _COLLECTIVE = re.compile(r"all_(reduce|gather|to_all)\w*|reduce(_scatter\w*)?|broadcast|gather|scatter|barrier")
 _PEER_ARGUMENTS = {"send": ("dst", "to"), "recv": ("src", "from")}
@@ -88,6 +97,9 @@ def _wait_in_c10d(frame: FrameType) -> Wait:
         return Wait(FOR_PEER, function if peer is None else f"{function} {preposition} rank {peer}")
     if function.endswith(("_object", "_object_list")):
         return Wait(FOR_DEVICE)  # it reads the sizes that its first collective gathered
+    timeout = frame.f_locals.get("timeout")
+    if isinstance(timeout, timedelta) and timeout.total_seconds() <= SHORT_TIMEOUT:
+        return Wait()  # it will go on by itself
     if _COLLECTIVE.fullmatch(function):
         group = frame.f_locals.get("group") or default_group
         return Wait(IN_CALL, function_called(frames_from(frame)), group)

@@ -14,7 +14,7 @@ from pytest_ortrocm.helpers.this_rank import Rank, clip
 from pytest_ortrocm.internals import of_plugins, of_pytest
 from pytest_ortrocm.protocol import channel, events
 from pytest_ortrocm.protocol.orders import PytestPlan, RunCases
-from pytest_ortrocm.rank.identity import key_of, made_unique
+from pytest_ortrocm.rank.identity import key_of, made_unique, ordered_as
 from pytest_ortrocm.rank.listing import Listing
 from pytest_ortrocm.rank.marks import merged_arguments, our_marks
 from pytest_ortrocm.rank.parameter_order import in_agreed_order
@@ -66,6 +66,7 @@ class Cases:
             for key, following in zip(order.keys, [*order.keys[1:], order.following], strict=True):
                 # pytest would keep the fixtures of an item that follows itself, as a plugin's copy of it does.
                 nextitem = items.get(following) if following and following != key else None
+                items[key].stash[ordered_as] = key
                 if not self._run_case(items[key], nextitem):
                     break
         self.reported_failures = session.testsfailed

@@ -24,4 +24,6 @@ class ControllerView:
     def pytest_collection(self, session: pytest.Session) -> None:
         """``pytest_collection_modifyitems`` reaches every test, from whichever folder it comes."""
         for conftest in self._plan.conftests:
-            of_pytest.load_conftests(session, Path(conftest).parent)
+            folder = Path(conftest).parent
+            if not any(Path(path).is_relative_to(folder) for path in self._plan.paths):
+                of_pytest.load_conftests(session, folder)

@@ -12,7 +12,7 @@ import pytest
 
 from pytest_ortrocm.helpers import this_rank
 from pytest_ortrocm.helpers.this_rank import Rank
-from pytest_ortrocm.rank.identity import key_of
+from pytest_ortrocm.rank.identity import ordered_as
 
 _groups = itertools.count()
 _uses: Counter[str] = Counter()
@@ -121,7 +121,7 @@ def mpi_comm() -> Any:
 @pytest.fixture
 def shared_tmp_path(request: pytest.FixtureRequest) -> Path:
     """A new folder for this test, the same in every rank."""
-    key = key_of(request.node)
+    key = request.node.stash.get(ordered_as, request.node.nodeid)
     _uses[key] += 1  # a plugin may run one item several times
     digest = hashlib.sha256(os.fsencode(f"{key} {_uses[key]}")).hexdigest()[:12]
     path = Path(_me().plan.logs, f"shared-{digest}")

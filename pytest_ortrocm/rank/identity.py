@@ -11,6 +11,7 @@ import pytest
 Node = pytest.Item | pytest.Collector
 _occurrence = pytest.StashKey[int]()
 _first_name = pytest.StashKey[tuple[int, str]]()  # with the id of its node, because a copy shares the stash
+ordered_as = pytest.StashKey[str]()  # in a rank: the key under which the controller ordered this item to run
 _USUAL_COLLECTORS = (pytest.Module, pytest.Package, pytest.Dir)
 
 

@@ -10,8 +10,8 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -19,8 +19,8 @@ from pytest_ortrocm.internals.of_pytest import has_positional_id
 from pytest_ortrocm.rank.identity import key_of
 
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
-_DEPTH = 3
-_WIDTH = 20
+_DEPTH = 5  # of containers inside each other; a dict takes two levels
+_WIDTH = 100  # the items of one container that count
 
 Orders = dict[str, list[str]]  # by function: the fingerprint of each test's parameters
 
@@ -60,28 +60,33 @@ def _agree_on(own: Orders, path: Path) -> Orders:
     if not path.exists():
         draft = path.with_suffix(f".{os.uname().nodename}-{os.getpid()}")
         draft.write_text(json.dumps(own), encoding="ascii")
-        with suppress(FileExistsError):
+        try:
             os.link(draft, path)
-        draft.unlink()
+        except FileExistsError:
+            pass
+        except OSError:  # a file system without hard links
+            return own
+        finally:
+            draft.unlink()
     agreed: Orders = json.loads(path.read_text(encoding="ascii"))
     return agreed
 
 
-def _fingerprint(item: pytest.Item) -> str:
+def _fingerprint(item: Any) -> str:
     try:
-        return _digest(_describe(getattr(item, "callspec").params, _DEPTH))  # noqa: B009
+        return _digest(_describe(item.callspec.params, _DEPTH))
     except Exception:  # a parameter's own __repr__
         return ""
 
 
-def _describe(value: object, depth: int) -> str:
+def _describe(value: Any, depth: int) -> str:
     """What tells a value from its siblings, and is the same in every process."""
     kind = type(value)
     if isinstance(value, dict | list | tuple | set | frozenset) and depth:
         parts = [_describe(part, depth - 1) for part in (value.items() if isinstance(value, dict) else value)]
         return repr(sorted(parts) if isinstance(value, set | frozenset) else parts[:_WIDTH])
     if hasattr(kind, "shape"):  # showing an array is slow, and may wait for a GPU
-        return f"{kind.__name__} {getattr(value, 'shape')}"  # noqa: B009
+        return f"{kind.__name__} {value.shape}"
     if kind.__repr__ is object.__repr__ and depth:
         return f"{kind.__name__} {_describe(getattr(value, '__dict__', {}), depth)}"
     return _ADDRESS.sub("", repr(value))

@@ -75,15 +75,15 @@ def test_values_from_a_set_of_objects_each_run_once_in_every_rank(project):
             def __hash__(self): return hash(f"{self.number} {os.getpid()}")  # as unforeseeable as an address
 
         @pytest.mark.parametrize("config", {Config(number) for number in range(6)})
-        def test_it(config, rank):
-            print(config.number, file=open(f"rank-{rank}", "a"))
+        def test_it(config, rank, shared_tmp_path):
+            print(config.number, shared_tmp_path, file=open(f"rank-{rank}", "a"))
             assert rank or config.number != 3  # after which the rest get another launch
         """
     project.write("test_it.py", tests)
     run = project.run(EMULATE, "--rocm-default=gpus=2, launcher='mpirun'")
     assert "= 1 failed, 5 passed in" in run.out
     assert (project.path / "rank-0").read_text() == (project.path / "rank-1").read_text()
-    assert lines(project, "rank-0") == list("012345")
+    assert [line[0] for line in lines(project, "rank-0")] == list("012345")
 
 
 @pytest.mark.oldest_pytest

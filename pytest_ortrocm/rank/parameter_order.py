@@ -81,7 +81,7 @@ def _fingerprint(item: Any) -> str:
 
 def _describe(value: Any, depth: int) -> str:
     """What tells a value from its siblings, and is the same in every process."""
-    kind = type(value)
+    kind: Any = type(value)
     if isinstance(value, dict | list | tuple | set | frozenset) and depth:
         parts = [_describe(part, depth - 1) for part in (value.items() if isinstance(value, dict) else value)]
         return repr(sorted(parts) if isinstance(value, set | frozenset) else parts[:_WIDTH])

@@ -77,13 +77,15 @@ def process_group() -> Iterator[Any]:
     dist.init_process_group(backend, store=store, rank=me.number, world_size=me.plan.ranks)
     group = dist.group.WORLD
     yield group
-    if dist.is_initialized():
-        dist.destroy_process_group()
     # gloo's destructor joins its threads while it holds the GIL, which a thread needs to drop its last tensor. So
-    # the object is freed only when the next group has come and gone, and its threads have long been idle.
+    # its groups are freed only when the next default group has come and gone, and their threads have long been idle.
     _retired.clear()
     if backend == "gloo":
         _retired.append(group)
+    if dist.is_initialized():
+        made_by_tests = dist.distributed_c10d._world.pg_map
+        _retired.extend(other for other in made_by_tests if dist.get_backend(other) == "gloo")
+        dist.destroy_process_group()
 
 
 def pytest_fixture_setup(fixturedef: Any, request: pytest.FixtureRequest) -> None:

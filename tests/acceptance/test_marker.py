@@ -319,9 +319,12 @@ def test_the_process_group_is_set_up_and_torn_down_around_the_tests_that_want_it
         def test_a(process_group, device): assert reduce(device).get_backend(process_group) == "gloo"
         def test_destroys(process_group): reduce().destroy_process_group()
         def test_b(process_group): reduce()
-        def test_last(process_group): sys.last_group = __import__("weakref").ref(process_group)
+        def test_last(process_group):
+            groups = [process_group, reduce().new_group([0, 1])]
+            sys.last_groups = list(map(__import__("weakref").ref, groups))
         def test_not_freed_while_its_threads_may_be_busy():
-            assert sys.last_group() and not sys.modules["torch"].distributed.is_initialized()
+            assert all(group() for group in sys.last_groups)
+            assert not sys.modules["torch"].distributed.is_initialized()
         def test_own_group():
             sys.modules["torch"].distributed.init_process_group("gloo")
             reduce().destroy_process_group()

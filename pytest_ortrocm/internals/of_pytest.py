@@ -100,7 +100,8 @@ def has_positional_id(item: pytest.Item) -> bool:
     callspec = getattr(item, "callspec", None)
     if callspec is None:
         return False
-    return any(re.search(rf"(^|-){re.escape(name)}\d", callspec.id) for name in callspec.params)
+    text = callspec.id
+    return any(name in text and re.search(rf"(^|-){re.escape(name)}\d", text) for name in callspec.params)
 
 
 def _function_of(item: pytest.Item) -> str:

@@ -4,7 +4,13 @@ import re
 from collections.abc import Iterable
 
 _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def without_addresses(text: str) -> str:
+    """So that equal objects read the same in different processes."""
+    return _ADDRESS.sub("0x...", text)
 
 
 def without_colours(text: str) -> str:

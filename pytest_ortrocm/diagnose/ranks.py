@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from pytest_ortrocm.model.result import Outcome
-from pytest_ortrocm.words import first_line
+from pytest_ortrocm.words import first_line, without_addresses
 
 T = TypeVar("T", bound=Hashable)
 
@@ -23,11 +23,10 @@ _COLLECTIVE_ERROR = re.compile(
     r"Timed out waiting \d+ms for|Watchdog caught collective|op\.preamble|Detected mismatch between collectives"
 )
 _OUT_OF_MEMORY = re.compile(
-    r"(?m)^[\w.]*(OutOf)?MemoryError\b|(HIP|CUDA)( error:| failure \d+:)? out of memory|std::bad_alloc"
+    r"(?m)^[\w.]*MemoryError\b|(HIP|CUDA)( error:| failure \d+:)? out of memory|std::bad_alloc"
     r"|Error(OutOfMemory|MemoryAllocation)|Failed to allocate memory|can't allocate memory|_STATUS_ALLOC_FAILED"
     r"|smaller than requested bytes"
 )
-_ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 
 
 @dataclass(frozen=True)
@@ -118,7 +117,7 @@ def _group_by_place(findings: Sequence[Finding]) -> list[list[Finding]]:
 
 
 def _by_message(group: Sequence[Finding]) -> dict[str, list[int]]:
-    return by_value({finding.rank: _ADDRESS.sub("0x...", finding.message) for finding in group})
+    return by_value({finding.rank: without_addresses(finding.message) for finding in group})
 
 
 def _headline(cause: Sequence[Finding], world: int) -> str:

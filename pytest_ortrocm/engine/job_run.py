@@ -285,7 +285,7 @@ class JobRun:
         if not (self.lease.shared or launch.outlived):
             self.set_aside(health.await_memory(before, self.cancelled))
         more_to_run = self.job.suite.has_cases and not self.job.turns.is_finished
-        if more_to_run and self.may_launch and any(gpu.key in health.set_aside for gpu in self.lease.gpus):
+        if more_to_run and self.may_launch and health.set_aside.keys() & {gpu.key for gpu in self.lease.gpus}:
             self.needs_another_lease = True
 
     def _spec(self, program: Program, env: Mapping[str, str]) -> LaunchSpec:

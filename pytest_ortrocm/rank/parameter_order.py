@@ -7,7 +7,6 @@ to collect a file publishes its order, and the others follow it.
 import hashlib
 import json
 import os
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,8 +16,8 @@ import pytest
 
 from pytest_ortrocm.internals.of_pytest import has_positional_id
 from pytest_ortrocm.rank.identity import key_of
+from pytest_ortrocm.words import without_addresses
 
-_ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 _DEPTH = 5  # of containers inside each other; a dict takes two levels
 _WIDTH = 100  # the items of one container that count
 
@@ -27,7 +26,7 @@ Orders = dict[str, list[str]]  # by function: the fingerprint of each test's par
 
 def in_agreed_order(items: Sequence[pytest.Item], folder: str) -> list[pytest.Item]:
     """For each item, the one that is to run under its id. That is itself, unless another process ordered otherwise."""
-    files: dict[Path, dict[str, list[pytest.Item]]] = defaultdict(lambda: defaultdict(list))
+    files: dict[Path, dict[str, list[pytest.Item]]] = defaultdict(dict)
     for function, siblings in _by_function(items).items():
         files[siblings[0].path][function] = siblings
     replacements: dict[pytest.Item, pytest.Item] = {}
@@ -89,7 +88,7 @@ def _describe(value: Any, depth: int) -> str:
         return f"{kind.__name__} {value.shape}"
     if kind.__repr__ is object.__repr__ and depth:
         return f"{kind.__name__} {_describe(getattr(value, '__dict__', {}), depth)}"
-    return _ADDRESS.sub("", repr(value))
+    return without_addresses(repr(value))
 
 
 def _digest(text: str) -> str:
